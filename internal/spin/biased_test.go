@@ -25,16 +25,48 @@ func worldStops() (count uint64) {
 	return count
 }
 
+func stopsOfAVisit(lock *Biased) uint64 {
+	before := worldStops()
+	lock.Lock()
+	defer lock.Unlock()
+	return worldStops() - before
+}
+
+// The resident's flag can wait in its CPU's store buffer until the fence, which here is what stores it.
+func TestVisitorFencesBetweenItsFlagAndTheResidents(t *testing.T) {
+	var (
+		lock Biased
+		left atomic.Bool
+	)
+	lock.Bias()
+	usual := fenceThreads
+	defer func() { fenceThreads = usual }()
+	// On one P the resident leaves only when the visitor yields, which it does only to wait.
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	fenceThreads = func() bool {
+		if atomic.LoadUint32(&lock.visitors.held) == 0 {
+			t.Error("the fence comes before the visitor's flag, so a resident can still miss that")
+		}
+		atomic.StoreUint32(&lock.room.held, 1)
+		go func() {
+			left.Store(true)
+			lock.Leave()
+		}()
+		return true
+	}
+	lock.Lock()
+	if !left.Load() {
+		t.Error("the visitor came in beside a resident whose flag only the fence made visible")
+	}
+}
+
 // Go does not promise that ReadMemStats stops the world, so this watches each release for it.
 func TestVisitorStopsTheWorldWithoutMembarrier(t *testing.T) {
 	withoutMembarrier(t)
 	var plain, biased Biased
 	biased.Bias()
 	for want, lock := range []*Biased{&plain, &biased} {
-		before := worldStops()
-		lock.Lock()
-		stops := worldStops() - before
-		if lock.Unlock(); stops != uint64(want) {
+		if stops := stopsOfAVisit(lock); stops != uint64(want) {
 			t.Errorf("with biased=%v, a visit stopped the world %d times, want %d", lock.biased, stops, want)
 		}
 	}
@@ -83,7 +115,8 @@ func TestVisitorWaitsForResident(t *testing.T) {
 		lock Biased
 		left atomic.Bool
 	)
-	if lock.Bias(); !lock.Enter() {
+	lock.Bias()
+	if !lock.Enter() {
 		t.Fatal("could not enter a free lock")
 	}
 	go func() {
@@ -93,7 +126,8 @@ func TestVisitorWaitsForResident(t *testing.T) {
 		left.Store(true)
 		lock.Leave()
 	}()
-	if lock.Lock(); !left.Load() {
+	lock.Lock()
+	if !left.Load() {
 		t.Error("the visitor came in beside the resident")
 	}
 	if lock.Enter() {
