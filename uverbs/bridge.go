@@ -12,6 +12,7 @@ func init() {
 		Open:    openByName,
 		OpenFor: openForPeer,
 		Kernel:  func(d *Device) (kernel.System, kernel.Device) { return d.kernel.System, d.kernel.Device },
+		Caps:    func(d *Device) *provider.Caps { return &d.caps },
 		Locate: func(pd *PD, at, length uint64, write bool) (work.SGE, bool) {
 			return pd.regions.locate(at, length, write)
 		},

@@ -23,6 +23,8 @@ type Hooks[Device, PD, CQ, QP any] struct {
 	OpenFor func(system kernel.System, peer netip.Addr) (*Device, error)
 	// Kernel returns a device's System and its identity there.
 	Kernel func(*Device) (kernel.System, kernel.Device)
+	// Caps returns what a device's provider says of it.
+	Caps func(*Device) *provider.Caps
 
 	// Locate returns the SGE for a range of memory if it lies within one open region
 	// of the PD, which must allow local writes if write is set. A slice as the

@@ -46,6 +46,9 @@ type Caps struct {
 	DMABuf     bool
 	SRQResize  bool
 	Pause      bool // the driver moves a queue pair to SQD
+	// MaxRead returns the most bytes that one read should move on a connection with the given
+	// MTU, for the layers that split transfers. It is nil if a read may be as long as any message.
+	MaxRead func(mtu int) int
 	// FlatPageList is true of a driver that lists a region's pages in a single allocation.
 	// Asking it for a larger one than the kernel can make logs a warning, or panics.
 	FlatPageList bool

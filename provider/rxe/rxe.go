@@ -64,11 +64,17 @@ func checkAge(k *kernel.Context) error {
 func (c *context) Caps() provider.Caps {
 	linux := c.kernel.Device.Linux
 	series := kernel.Release{Major: linux.Major, Minor: linux.Minor}
-	return provider.Caps{
+	caps := provider.Caps{
 		MaxInline: maxInline, SpareSlots: spareSlots, SRQResize: true, Pause: true, Software: true,
 		// These are the releases that are known for it. Others are left to answer for themselves.
 		FlatPageList: series == kernel.Release{Major: 6, Minor: 12} && linux.Patch >= 122 || series == kernel.Release{Major: 7, Minor: 3},
 	}
+	if c.kernel.System == kernel.Host() {
+		// If a late acknowledgement comes between two packets of a response, Linux 6.12 warns,
+		// fails the queue pair, and reports the partial read as a success.
+		caps.MaxRead = func(mtu int) int { return mtu }
+	}
+	return caps
 }
 
 func (c *context) AllocPD() (provider.PD, error) {
