@@ -10,10 +10,13 @@ import (
 	"net/netip"
 	"strconv"
 	"sync"
+	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/pureverbs/pureverbs/cm"
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 )
 
 const (
@@ -21,6 +24,7 @@ const (
 	rpingDefaultSize = 64
 	rpingMinSize     = 26
 	rpingMaxSize     = 65535
+	rpingProbeAfter  = 2 * time.Second // of silence from the peer
 )
 
 // An rping is one run of the command.
@@ -31,14 +35,15 @@ type rping struct {
 	port                       uint16
 	size, count                int
 
-	config cm.Config
+	config     cm.Config
+	serverWait time.Duration
 
 	mu             sync.Mutex // a persistent server's clients share the outputs
 	stdout, stderr io.Writer
 }
 
 func newRpingCommand() *cobra.Command {
-	var r rping
+	r := rping{serverWait: rendezvous.ServerWait}
 	cmd := &cobra.Command{
 		Use:   "rping",
 		Short: "Ping with RDMA reads and writes, as rdma-core's rping does",
@@ -101,11 +106,14 @@ func (r *rping) run(ctx context.Context) error {
 	if r.server {
 		return r.listen(ctx, addr)
 	}
-	conn, err := r.resolve(ctx, addr)
-	if err != nil {
-		return err
-	}
-	return r.converse(ctx, conn, conn.Connect, (*rpingSession).ping)
+	client := rendezvous.Client{Address: addr, Wait: r.serverWait, Notices: r.stderr}
+	return client.Retry(ctx, func() error {
+		conn, err := r.resolve(ctx, addr)
+		if err != nil {
+			return err
+		}
+		return r.converse(ctx, conn, conn.Connect, (*rpingSession).ping)
+	}, func(err error) bool { return errors.Is(err, syscall.ECONNREFUSED) })
 }
 
 // resolve tries each address of the source, since only some are of the server's IP version.
@@ -144,17 +152,43 @@ func (r *rping) listen(ctx context.Context, addr string) error {
 		if err != nil {
 			return err
 		}
-		serve := func() error { return r.converse(ctx, conn, conn.Accept, (*rpingSession).echo) }
-		if !r.persistent {
-			closeErr := listener.Close() // so that a second client is refused, and does not wait
-			return errors.Join(closeErr, serve())
+		if r.persistent {
+			clients.Go(func() {
+				if _, err := r.serve(ctx, conn, nil); err != nil && ctx.Err() == nil {
+					r.say(r.stderr, "client %v: %s", conn.RemoteAddr(), oneLine(err))
+				}
+			})
+			continue
 		}
-		clients.Go(func() {
-			if err := serve(); err != nil && ctx.Err() == nil {
-				r.say(r.stderr, "client %v: %s", conn.RemoteAddr(), oneLine(err))
-			}
-		})
+		if connected, err := r.serve(ctx, conn, listener); connected || err != nil {
+			return err
+		}
 	}
+}
+
+// serve answers one request. Once that has become a connection it closes listener, if there is one, so that
+// a second client is refused and does not wait. A request that comes to nothing through its client is no error.
+func (r *rping) serve(ctx context.Context, conn *cm.Conn, listener *cm.Listener) (connected bool, err error) {
+	err = r.converse(ctx, conn, conn.Accept, func(s *rpingSession, ctx context.Context) error {
+		connected = true
+		if listener != nil {
+			if err := listener.Close(); err != nil {
+				return err
+			}
+		}
+		return s.echo(ctx)
+	})
+	switch {
+	case connected:
+		return true, err
+	case errors.Is(err, syscall.EMSGSIZE): // the client asks again, with this side's MTU
+		r.trace("%v", err)
+	case errors.Is(err, syscall.ECONNABORTED), errors.Is(err, syscall.ETIMEDOUT):
+		r.say(r.stderr, "client %v: %s", conn.RemoteAddr(), oneLine(err))
+	default:
+		return false, err
+	}
+	return false, nil
 }
 
 // say prints one line, which stays one whatever a peer has put in it.

@@ -83,6 +83,9 @@ func (r *rping) converse(ctx context.Context, conn *cm.Conn,
 	switch ended := conn.Err(); {
 	case err == nil:
 		return conn.Disconnect()
+	case errors.Is(err, work.StatusRetryExceeded):
+		return fmt.Errorf("the peer at %v went away: its device does not answer, so its host has died or the network is cut (%w)",
+			conn.RemoteAddr(), work.StatusRetryExceeded)
 	case ended == nil || !errors.Is(err, context.Canceled) && !errors.Is(err, work.StatusFlushed):
 		return err
 	case r.server && errors.Is(ended, cm.ErrDisconnected): // the only way in which a client says that it is done
@@ -148,9 +151,21 @@ func (s *rpingSession) do(ctx context.Context, request work.Send) error {
 	return err
 }
 
+// pollOrProbe asks a silent peer's device for a sign of life, because a host that dies sends
+// no notice. The probe is a write of no bytes, which needs no key and which no program sees.
+func (s *rpingSession) pollOrProbe(ctx context.Context) error {
+	limited, cancel := context.WithTimeout(ctx, rpingProbeAfter)
+	defer cancel()
+	if err := s.poll(limited); !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
+		return err
+	}
+	s.trace("probing the silent peer")
+	return s.do(ctx, work.Send{Op: work.OpWrite})
+}
+
 func (s *rpingSession) receive(ctx context.Context) (work.Remote, error) {
 	for !s.received {
-		if err := s.poll(ctx); err != nil {
+		if err := s.pollOrProbe(ctx); err != nil {
 			return work.Remote{}, err
 		}
 	}

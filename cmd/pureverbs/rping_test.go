@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/pureverbs/pureverbs/cm"
 	"github.com/pureverbs/pureverbs/internal/expect"
@@ -125,6 +126,67 @@ func TestRpingValidates(t *testing.T) {
 	}))
 	if err := <-result; err == nil || !strings.Contains(err.Error(), "ping 0: data mismatch") {
 		t.Errorf("against a server that writes nothing back, the client ended with %v", err)
+	}
+}
+
+// A hook is an output that calls a function when it is given a text.
+type hook struct {
+	text string
+	call func()
+}
+
+func (h hook) Write(p []byte) (int, error) {
+	if bytes.Contains(p, []byte(h.text)) {
+		h.call()
+	}
+	return len(p), nil
+}
+
+// rpingPair returns a server and a client that have not started.
+func rpingPair(a, b *testbed.Node) (server, client *rping) {
+	server = &rping{server: true, port: rpingPort, size: 64, config: cm.Config{Device: a.Device}, stderr: io.Discard}
+	client = &rping{
+		client: true, validate: true, host: a.Addr.String(), port: rpingPort, size: 64, count: 2, config: cm.Config{Device: b.Device}, serverWait: time.Hour,
+	}
+	return server, client
+}
+
+func TestRpingClientWaitsForItsServer(t *testing.T) {
+	ctx, nodes, served := testbed.Context(t), testbed.InProcess(t, 2), make(chan error, 1)
+	server, client := rpingPair(nodes[0], nodes[1])
+	client.stderr = hook{"waiting up to", func() { go func() { served <- server.run(ctx) }() }}
+	expect.OK(t, client.run(ctx))
+	expect.OK(t, <-served)
+}
+
+func TestRpingServerTellsASlowClientFromADeadOne(t *testing.T) {
+	ctx, nodes := testbed.Context(t), testbed.InProcess(t, 2)
+	server, client := rpingPair(nodes[0], nodes[1])
+	probed, served, ended := make(chan struct{}, 100), make(chan error, 1), make(chan struct{})
+	server.debug, server.stdout = true, hook{"probing", func() { probed <- struct{}{} }}
+	go func() {
+		defer close(ended)
+		served <- server.run(ctx)
+	}()
+	pings := 0
+	client.verbose, client.count, client.stdout = true, 3, hook{"ping data", func() {
+		pings++
+		if pings == 2 {
+			testbed.Cut(t, nodes[0], nodes[1])
+			<-ended
+			return
+		}
+		select {
+		case <-probed:
+		case <-ended:
+		}
+	}}
+	if client.run(ctx) == nil {
+		t.Error("the client finished across a cut link")
+	}
+	expect.Text(t, <-served, "went away", "its host has died")
+	if pings != 2 {
+		t.Errorf("the server gave up on its client after %d pings, not 2", pings)
 	}
 }
 
