@@ -64,11 +64,18 @@ func newBenchTestCommand(test perftest.Test) *cobra.Command {
 		RunE:    b.run,
 	}
 	b.addFlags(cmd)
-	refusePerftestFlags(cmd)
+	addForeignFlags(cmd)
+	acceptPrefixes(cmd)
 	return cmd
 }
 
 func (b *benchmark) check(cmd *cobra.Command, args []string) (err error) {
+	if err := b.refuseMissingFlags(cmd); err != nil {
+		return err
+	}
+	if b.json && b.options.Figure != "" {
+		return usageErrorf("--output and --json cannot be combined")
+	}
 	if b.host, err = optionalHost(cmd, args); err != nil {
 		return err
 	}
@@ -92,13 +99,15 @@ func (b *benchmark) run(cmd *cobra.Command, _ []string) error {
 	out, notices := perftest.Output{Table: cmd.OutOrStdout(), Progress: cmd.ErrOrStderr()}, cmd.OutOrStdout()
 	if b.json {
 		out.Table, notices = nil, cmd.ErrOrStderr()
+	} else if b.options.Figure != "" {
+		notices = io.Discard
 	}
 	var report perftest.Report
 	switch {
 	case b.loopback:
 		report, err = host.Loopback(cmd.Context(), out)
 	case b.host != "":
-		report, err = host.Dial(cmd.Context(), net.JoinHostPort(b.host, strconv.Itoa(b.port)), out)
+		report, err = host.Dial(cmd.Context(), clientOf(cmd, b.host, b.port), out)
 	default:
 		report, err = b.serve(cmd.Context(), host, out, notices)
 	}

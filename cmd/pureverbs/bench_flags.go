@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -33,7 +32,7 @@ func (b *benchmark) addFlags(cmd *cobra.Command) {
 
 	addSizeFlag(cmd, &o.Size, "s", "messages have `BYTES`, such as 64K or 1M (default: 65536 for bandwidth, 2 for latency, 8 for atomics)")
 	flags.BoolVarP(&o.AllSizes, "all", "a", false, "run every power of two from 2 bytes to 8 MiB")
-	number(&o.Iterations, "iters", "n", 5, 100_000_000, "send `N` messages on each queue pair (default: 1000; 5000 for write_bw)")
+	number(&o.Iterations, "iters", "n", 5, o.Test.MaxIterations(), "send `N` messages on each queue pair (default: 1000; 5000 for write_bw)")
 	seconds(&o.Duration, "duration", "D", 1, "run for `SECONDS` instead")
 	seconds(&o.Margin, "margin", "f", 0, "leave `SECONDS` at each end of -D unmeasured (default: a quarter)")
 	flags.BoolVarP(&o.Bidirectional, "bidirectional", "b", false, "send both ways at once, and report the sum")
@@ -48,9 +47,9 @@ func (b *benchmark) addFlags(cmd *cobra.Command) {
 	number(&o.RxDepth, "rx-depth", "r", 1, 16384, "a receive queue holds `N` requests (default: 512; up to 16000 on UC and UD)")
 	number(&o.PostList, "post_list", "l", 1, 15000, "post `N` requests at a time (default 1)")
 	number(&o.CQMod, "cq-mod", "Q", 1, 1024, "ask for one completion in `N` (default: 100; 1 above 8 KiB)")
-	number(&o.Inline, "inline_size", "I", 0, 912, "send messages of up to `BYTES` inline (default: 0 for bandwidth, about 220 for latency)")
-	number(&o.Reads, "outs", "o", 1, 255, "have `N` reads or atomics in flight (default 16)")
-	number(&o.MTU, "mtu", "m", 256, 4096, "packets hold at most `BYTES` (default: the port's MTU)")
+	number(&o.Inline, "inline_size", "I", 0, 1024, "send messages of up to `BYTES` inline (default: 0 for bandwidth, about 220 for latency)")
+	number(&o.Reads, "outs", "o", 0, 255, "have `N` reads or atomics in flight (default 16)")
+	number(&o.MTU, "mtu", "m", 0, 4096, "packets hold at most `BYTES` (default: the port's MTU)")
 	number(&o.Timeout, "qp-timeout", "u", 0, 31, "resend after 4.096 µs times two to the `N` (default 14)")
 	number(&o.ServiceLevel, "sl", "S", 0, 15, "use service level `N`")
 	number(&o.TrafficClass, "tclass", "", 0, 255, "use traffic class `N`")
@@ -60,6 +59,10 @@ func (b *benchmark) addFlags(cmd *cobra.Command) {
 	flags.BoolVarP(&o.NoPeak, "noPeak", "N", false, "do not measure the peak bandwidth")
 	flags.BoolVarP(&o.Histogram, "report-histogram", "H", false, "draw a histogram of the latencies")
 	addSpelling(cmd, "report-histogram", "report-histogrm")
+	flags.Func("output", "print only the average `FIGURE`: bandwidth, message_rate or latency", func(text string) (err error) {
+		o.Figure, err = perftest.ParseFigure(text)
+		return err
+	})
 	flags.BoolVar(&b.json, "json", false, "print JSON")
 	flags.BoolP("CPU-freq", "F", false, "accepted for perftest's sake: our clock does not depend on the CPU's frequency")
 }
@@ -74,51 +77,4 @@ func (b *benchmark) setAtomicType(text string) error {
 	}
 	b.options.CompareSwap = name == perftest.CompareSwapName
 	return nil
-}
-
-// perftestOnlyFlags are the other flags of perftest up to release 26.04, each with its letter if it has one.
-const perftestOnlyFlags = `
-	MGID/M aes_block_size aes_xts bind_source_ip burst_size client/P com_rdma_cm comm_rdma_cm/z congest_type connectionless
-	cpu_id cpu_util cqe_poll credentials_path cuda_mem_type data_enc_key_app_path data_enc_keys_number data_validation
-	data_validation_debug dest_ip/J dest_mac/E dest_port/K disable_dynamic_polling disable_numa disable_pcie_relaxed dlid
-	dont_xchg_versions dualport/O encrypt_on_tx ethertype/Y flow_label flows flows_burst force-link gpu_touch hop_limit/L
-	inline_recv ipv6 ipv6-addr kek_path latency_gap limit_bw/w limit_msgrate/y local_ip local_mac local_port
-	log_active_dci_streams log_dci_streams mac_fwd/v mcg/g mmap mmap-offset mr_per_qp no_enhanced_reorder no_lock numa_node odp
-	opencl_platform_id out_json out_json_file output payload_file_path perform_warm_up ph pin_cores pkey_index promiscuous
-	rate_limit rate_limit_type rate_units raw_ipv6 raw_mcast rdma_cm/R recv_post_list remote_ip remote_mac remote_port
-	reply_every report-both report-counters/W report-cycles/C report-per-port report-unsorted/U retry_count reversed
-	run_infinitely send_with_imm server/Z sig_before sig_offload sniffer source_ip/j source_mac/B source_port/k tcp tos/T tph_mem
-	typical_pkt_size unsolicited_write use-null-mr use-srq use_cuda use_cuda_bus_id use_cuda_dmabuf use_cuda_pcie_mapping
-	use_data_direct use_hl use_hugepages use_ib_dm_dmabuf use_mlu use_mlu_dmabuf use_musa use_musa_bus_id use_musa_dmabuf
-	use_musa_pcie_mapping use_neuron use_neuron_dmabuf use_old_post_send use_ooo use_opencl use_rocm use_rocm_dmabuf use_rss/G
-	vector/X version/V vlan_en vlan_pcp wait_destroy write_with_imm`
-
-var perftestFlagAdvice = map[string]string{
-	"rdma_cm":        "leave it out at both ends, and they meet over TCP",
-	"comm_rdma_cm":   "leave it out at both ends, and they meet over TCP",
-	"out_json":       "use --json",
-	"out_json_file":  "use --json, and redirect the output",
-	"output":         "use --json",
-	"run_infinitely": "use -D",
-	"tos":            "use --tclass",
-	"ipv6":           "choose an IPv6 GID with -x",
-	"version":        "use `pureverbs version`",
-}
-
-// refusePerftestFlags tells a flag of perftest that is missing here from a typing error.
-func refusePerftestFlags(cmd *cobra.Command) {
-	var refusal error
-	for entry := range strings.FieldsSeq(perftestOnlyFlags) {
-		name, short, _ := strings.Cut(entry, "/")
-		cmd.Flags().BoolFuncP(name, short, "", func(string) error {
-			text := "perftest's --" + name
-			if short != "" {
-				text += " (-" + short + ")"
-			}
-			refusal = usageErrorf("%s is not supported; %s", text, cmp.Or(perftestFlagAdvice[name], "leave it out"))
-			return refusal
-		})
-		cmd.Flags().Lookup(name).Hidden = true
-	}
-	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return cmp.Or(refusal, err) })
 }

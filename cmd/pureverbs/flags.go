@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"strconv"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/perftest"
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 )
 
 var errNoServerPort = usageErrorf("a client needs the server's port, which is not 0")
@@ -17,13 +19,6 @@ var errNoServerPort = usageErrorf("a client needs the server's port, which is no
 // addDeviceFlag adds -d. fallback says which device is used without it.
 func addDeviceFlag(cmd *cobra.Command, name *string, fallback string) {
 	cmd.Flags().StringVarP(name, "device", "d", "", "use the device or network interface `NAME` (default: "+fallback+")")
-}
-
-// addSpelling gives a flag a hidden second name, which is that of the C program whose flags cmd takes.
-func addSpelling(cmd *cobra.Command, name, spelling string) {
-	twin := *cmd.Flags().Lookup(name)
-	twin.Name, twin.Shorthand, twin.Hidden = spelling, "", true
-	cmd.Flags().AddFlag(&twin)
 }
 
 // addNumberFlag adds a flag that calls set with a number from least to most.
@@ -86,4 +81,9 @@ func optionalHost(cmd *cobra.Command, args []string) (string, error) {
 		return "", err
 	}
 	return parseHost(args[0])
+}
+
+// clientOf returns the client of the server at host and port.
+func clientOf(cmd *cobra.Command, host string, port int) rendezvous.Client {
+	return rendezvous.Client{Address: net.JoinHostPort(host, strconv.Itoa(port)), Wait: rendezvous.ServerWait, Notices: cmd.ErrOrStderr()}
 }

@@ -60,7 +60,7 @@ func describeCommand(t *testing.T, cmd *cobra.Command) (lines []string) {
 		path = "bench TEST" // one function gives all their flags
 	}
 	for _, flag := range collect(cmd.Flags().VisitAll) {
-		if flag.Hidden && flag.Usage == "" || strings.HasPrefix(path, "completion") {
+		if isMissing(flag) || strings.HasPrefix(path, "completion") {
 			continue // it is only there to be refused, or is cobra's
 		}
 		line := "flag " + path + " --" + flag.Name

@@ -43,11 +43,10 @@ func newPingpongCommand() *cobra.Command {
 		Example: "  pureverbs pingpong -c\n  pureverbs pingpong -c 10.0.0.1\n  pureverbs pingpong --transport ud -g 1 10.0.0.1",
 		Args:    f.complete,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			port := strconv.Itoa(int(f.tcpPort))
 			if f.host != "" {
-				return pingpong.Dial(cmd.Context(), net.JoinHostPort(f.host, port), f.config)
+				return pingpong.Dial(cmd.Context(), clientOf(cmd, f.host, int(f.tcpPort)), f.config)
 			}
-			return f.serve(cmd, port)
+			return f.serve(cmd, strconv.Itoa(int(f.tcpPort)))
 		},
 	}
 	flags, c := cmd.Flags(), &f.config
@@ -70,6 +69,7 @@ func newPingpongCommand() *cobra.Command {
 	flags.BoolVar(&c.SRQ, "srq", false, "use several rc queue pairs with a shared receive queue")
 	flags.IntVarP(&c.QueuePairs, "num-qp", "q", pingpongQueuePairs, "with --srq, use `N` queue pairs")
 	flags.DurationVar(&c.Timeout, "timeout", 10*time.Second, "give up on a peer that is silent for this `TIME`")
+	acceptPrefixes(cmd)
 	return cmd
 }
 
@@ -86,7 +86,7 @@ func (f *pingpongFlags) complete(cmd *cobra.Command, args []string) (err error) 
 		return usageErrorf("--transport is %q, but must be rc, uc or ud", f.transport)
 	case f.host != "" && f.tcpPort == 0:
 		return errNoServerPort
-	case given("num-qp") && !c.SRQ:
+	case given("num-qp") && c.QueuePairs != 1 && !c.SRQ:
 		return usageErrorf("-q needs --srq")
 	case given("mtu") && c.Transport == uverbs.UD:
 		return usageErrorf("-m does not apply to ud, whose messages are one packet each")

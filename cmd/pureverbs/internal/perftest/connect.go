@@ -1,16 +1,17 @@
 package perftest
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"net"
 	"sync"
+
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 )
 
 // Serve runs the test with the first client of listener, which it closes.
 func (h *Host) Serve(ctx context.Context, listener net.Listener, out Output) (Report, error) {
-	conn, err := accept(ctx, listener)
+	conn, err := rendezvous.Accept(ctx, listener)
 	if err != nil {
 		return Report{}, err
 	}
@@ -18,9 +19,9 @@ func (h *Host) Serve(ctx context.Context, listener net.Listener, out Output) (Re
 	return h.Run(ctx, conn, Server, out)
 }
 
-// Dial runs the test with the server at address.
-func (h *Host) Dial(ctx context.Context, address string, out Output) (Report, error) {
-	conn, err := h.dial(ctx, address)
+// Dial runs the test with the server of client.
+func (h *Host) Dial(ctx context.Context, client rendezvous.Client, out Output) (Report, error) {
+	conn, err := h.dial(ctx, client)
 	if err != nil {
 		return Report{}, err
 	}
@@ -35,12 +36,12 @@ func (h *Host) Loopback(ctx context.Context, out Output) (Report, error) {
 		return Report{}, fmt.Errorf("join the two ends: %w", err)
 	}
 	defer listener.Close()
-	client, err := h.dial(ctx, listener.Addr().String())
+	client, err := h.dial(ctx, rendezvous.Client{Address: listener.Addr().String()})
 	if err != nil {
 		return Report{}, err
 	}
 	defer client.Close()
-	server, err := accept(ctx, listener)
+	server, err := rendezvous.Accept(ctx, listener)
 	if err != nil {
 		return Report{}, err
 	}
@@ -63,20 +64,10 @@ func (h *Host) Loopback(ctx context.Context, out Output) (Report, error) {
 	return report, context.Cause(ctx)
 }
 
-func accept(ctx context.Context, listener net.Listener) (net.Conn, error) {
-	defer listener.Close()
-	defer context.AfterFunc(ctx, func() { listener.Close() })()
-	conn, err := listener.Accept()
+func (h *Host) dial(ctx context.Context, client rendezvous.Client) (net.Conn, error) {
+	conn, err := client.Dial(ctx)
 	if err != nil {
-		return nil, cmp.Or(context.Cause(ctx), fmt.Errorf("wait for a client: %w", err))
-	}
-	return conn, nil
-}
-
-func (h *Host) dial(ctx context.Context, address string) (net.Conn, error) {
-	conn, err := (&net.Dialer{Timeout: h.options.patience}).DialContext(ctx, "tcp", address)
-	if err != nil {
-		return nil, fmt.Errorf("reach the server: %w; start %v there first, with the same -p", err, h.options.Test)
+		return nil, fmt.Errorf("reach the server: %w; start %v there, with the same -p", err, h.options.Test)
 	}
 	return conn, nil
 }

@@ -8,7 +8,10 @@ import (
 	"io"
 	"net"
 	"os"
+	"syscall"
 	"time"
+
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 )
 
 var errPeerGone = errors.New("the peer went away; see its output, and " + sameFlags)
@@ -50,6 +53,8 @@ func (c *control) explain(err error) error {
 		return fmt.Errorf("the peer at %v has not answered for %v; %s", c.conn.RemoteAddr(), c.limit, sameFlags)
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
 		return errPeerGone
+	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.ENETUNREACH):
+		return fmt.Errorf("the peer went away: its host has not answered for %v, so it has died or the network is cut (%w)", rendezvous.SilenceLimit, err)
 	}
 	return fmt.Errorf("%w (%w)", errPeerGone, err)
 }

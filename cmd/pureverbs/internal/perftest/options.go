@@ -47,6 +47,14 @@ func (t Test) String() string {
 	return string(t.Verb) + "_bw"
 }
 
+// MaxIterations is the limit of -n. It is lower for a latency test, which keeps every sample.
+func (t Test) MaxIterations() int {
+	if t.Latency {
+		return 100_000_000
+	}
+	return min(1<<32, math.MaxInt)
+}
+
 // Auto is the default of the options for which 0 is a value.
 const Auto = -1
 
@@ -83,6 +91,7 @@ type Options struct {
 	NoPeak    bool
 	Gbits     bool
 	Histogram bool
+	Figure    Figure // if set, it replaces the table
 
 	// patience is how long a peer may be silent when it should not be.
 	patience time.Duration
@@ -139,11 +148,13 @@ func (o Options) Check() error {
 		text   string
 	}{
 		{latency && o.Bidirectional, "-b is only for bandwidth tests"},
-		{latency && o.QPs != 0, "-q is only for bandwidth tests"},
-		{latency && o.PostList > 1, "-l is only for bandwidth tests"},
+		{latency && o.QPs > 1, "-q above 1 is only for bandwidth tests"},
+		{latency && o.PostList > 1, "-l above 1 is only for bandwidth tests"},
 		{latency && o.NoPeak, "-N is only for bandwidth tests"},
 		{!latency && o.Histogram, "-H is only for latency tests"},
-		{verb != Send && o.RxDepth > 1, "-r is only for send tests: the others post no receives"},
+		{latency && o.Figure != "" && o.Figure != LatencyFigure, "--output must be latency in a latency test"},
+		{!latency && o.Figure == LatencyFigure, "--output must be bandwidth or message_rate in a bandwidth test"},
+		{verb.fetches() && o.RxDepth > 1, "-r above 1 is not for read and atomic tests: they post no receives"},
 		{verb != Send && o.Transport == uverbs.UD, "-c UD is only for send tests"},
 		{verb.fetches() && o.Transport == uverbs.UC, "-c UC is only for send and write tests"},
 		{verb.fetches() && o.Inline != Auto, "-I is only for send and write tests"},

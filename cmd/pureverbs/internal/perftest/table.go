@@ -7,8 +7,12 @@ import (
 
 // Scripts read perftest's table, so the headings and the widths here are the same.
 
-// printf leaves an error for the next Flush to return.
-func (s *session) printf(format string, args ...any) { fmt.Fprintf(s.table, format, args...) }
+// printf adds to the table, unless --output replaces that. It leaves an error for the next Flush to return.
+func (s *session) printf(format string, args ...any) {
+	if s.Figure == "" {
+		fmt.Fprintf(s.table, format, args...)
+	}
+}
 
 func (s *session) printRule() { s.printf("%s\n", strings.Repeat("-", 87)) }
 
@@ -95,6 +99,10 @@ func (s *session) printHeadings() {
 }
 
 func (s *session) printResult(r Result) {
+	if s.Figure != "" {
+		fmt.Fprintf(s.table, "%f\n", s.Figure.of(r))
+		return
+	}
 	if s.Histogram && len(s.report.Results) > 1 {
 		s.printHeadings()
 	}

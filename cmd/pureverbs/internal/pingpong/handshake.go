@@ -1,7 +1,6 @@
 package pingpong
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,20 +10,21 @@ import (
 	"os"
 	"time"
 
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
 // done is the client's last word. Its first message follows.
 const done = "done\x00"
 
-// Dial runs the client against the server at a TCP address.
-func Dial(ctx context.Context, address string, config Config) (err error) {
+// Dial runs the client against its server.
+func Dial(ctx context.Context, client rendezvous.Client, config Config) (err error) {
 	if err := config.Try(); err != nil { // or the server would be used up for nothing
 		return err
 	}
-	conn, err := (&net.Dialer{Timeout: config.Timeout}).DialContext(ctx, "tcp", address)
+	conn, err := client.Dial(ctx)
 	if err != nil {
-		return fmt.Errorf("reach the server: %w; check the host, and start pingpong there first, with the same -p", err)
+		return fmt.Errorf("reach the server: %w; check the host, and start pingpong there, with the same -p", err)
 	}
 	h := newHandshake(ctx, conn, &config)
 	defer h.close()
@@ -52,12 +52,9 @@ func Dial(ctx context.Context, address string, config Config) (err error) {
 
 // Serve runs the server for one client. It closes the listener.
 func Serve(ctx context.Context, listener net.Listener, config Config) (err error) {
-	stop := context.AfterFunc(ctx, func() { _ = listener.Close() })
-	conn, err := listener.Accept()
-	stop()
-	_ = listener.Close()
+	conn, err := rendezvous.Accept(ctx, listener)
 	if err != nil {
-		return fmt.Errorf("wait for a client: %w", cmp.Or(context.Cause(ctx), err))
+		return err
 	}
 	h := newHandshake(ctx, conn, &config)
 	defer h.close()

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/rdmatest"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -48,10 +49,10 @@ func listen(t *testing.T) net.Listener {
 }
 
 // serve starts a server, and returns its address and a function that waits for its end.
-func serve(ctx context.Context, t *testing.T, config Config) (address string, result func() error) {
+func serve(ctx context.Context, t *testing.T, config Config) (address rendezvous.Client, result func() error) {
 	listener, ended := listen(t), make(chan error, 1)
 	go func() { ended <- Serve(ctx, listener, config) }()
-	return listener.Addr().String(), func() error { return <-ended }
+	return rendezvous.Client{Address: listener.Addr().String()}, func() error { return <-ended }
 }
 
 func TestBothSidesFinish(t *testing.T) {
@@ -116,7 +117,7 @@ func TestServerRefusesJunk(t *testing.T) {
 	} {
 		server, _ := configs(t)
 		address, result := serve(t.Context(), t, server)
-		conn, err := net.Dial("tcp", address)
+		conn, err := address.Dial(t.Context())
 		expect.OK(t, err)
 		_, err = io.WriteString(conn, junk)
 		expect.OK(t, errors.Join(err, conn.(*net.TCPConn).CloseWrite()))
@@ -129,9 +130,10 @@ func TestClientWithoutAServer(t *testing.T) {
 	_, client := configs(t)
 	listener := listen(t) // it never answers
 	client.Timeout = 5 * short
-	expect.Text(t, Dial(t.Context(), listener.Addr().String(), client), "silent for 500ms")
+	address := rendezvous.Client{Address: listener.Addr().String()}
+	expect.Text(t, Dial(t.Context(), address, client), "silent for 500ms")
 	expect.OK(t, listener.Close())
-	expect.Text(t, Dial(t.Context(), listener.Addr().String(), client), "start pingpong there first")
+	expect.Text(t, Dial(t.Context(), address, client), "start pingpong there")
 }
 
 func TestServerStopsWithItsContext(t *testing.T) {
