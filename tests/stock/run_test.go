@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/tests/internal/connectx/control"
 )
 
@@ -20,6 +21,7 @@ type program struct {
 	t      *testing.T
 	line   string
 	output bytes.Buffer
+	cmd    *exec.Cmd
 	ended  chan struct{}
 	err    error
 }
@@ -28,19 +30,28 @@ type program struct {
 func command(t *testing.T, line string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(t.Context(), 90*time.Second)
 	t.Cleanup(cancel)
+	return commandUntil(ctx, line)
+}
+
+func commandUntil(ctx context.Context, line string) *exec.Cmd {
 	words := strings.Fields(line)
 	return exec.CommandContext(ctx, words[0], words[1:]...)
 }
 
 func start(t *testing.T, line string) *program {
-	p := &program{t: t, line: line, ended: make(chan struct{})}
-	cmd := command(t, line)
-	cmd.Stdout, cmd.Stderr = &p.output, &p.output
+	p := &program{t: t, line: line, cmd: command(t, line), ended: make(chan struct{})}
+	p.cmd.Stdout, p.cmd.Stderr = &p.output, &p.output
+	expect.OK(t, p.cmd.Start())
 	go func() {
-		p.err = cmd.Run()
+		p.err = p.cmd.Wait()
 		close(p.ended)
 	}()
 	return p
+}
+
+func (p *program) kill() {
+	_ = p.cmd.Process.Kill() // it may have ended
+	<-p.ended
 }
 
 // complaint matches what some programs print about bad data while they still exit with 0.
@@ -66,6 +77,13 @@ func run(t *testing.T, line string) string {
 // runPair starts the client once the server listens.
 func runPair(t *testing.T, serverLine, clientLine string, listening func(*testing.T) bool) {
 	t.Helper()
+	server := startServer(t, serverLine, listening)
+	run(t, clientLine)
+	server.wait()
+}
+
+func startServer(t *testing.T, serverLine string, listening func(*testing.T) bool) *program {
+	t.Helper()
 	server := start(t, serverLine)
 	for !listening(t) {
 		select {
@@ -74,8 +92,7 @@ func runPair(t *testing.T, serverLine, clientLine string, listening func(*testin
 		case <-time.After(20 * time.Millisecond):
 		}
 	}
-	run(t, clientLine)
-	server.wait()
+	return server
 }
 
 func read(t *testing.T, file string) string {

@@ -14,6 +14,7 @@ const (
 // Limits that the device both claims and enforces.
 const (
 	gidTableSize    = 32
+	pkeyTableSize   = 128
 	logMaxObjects   = 16
 	logMaxMkeys     = 24
 	logMaxQueue     = 15 // blocks of a send queue, or entries of a receive queue
@@ -35,13 +36,17 @@ func bit(on bool) uint64 {
 
 func capabilities(options Options) map[uint64][]byte {
 	page := func(vs ifc.Values) []byte { return vs.Fill(make([]byte, pageSize)) }
+	linkCaps := ethernetCaps
+	if options.InfiniBand != nil {
+		linkCaps = infiniBandCaps
+	}
 	return map[uint64][]byte{
 		capGeneral: ifc.Values{
 			ifc.CmdHCACapBF:               bit(!options.NoBlueFlame),
 			ifc.CmdHCACapPg:               bit(options.DMABuf),
 			ifc.CmdHCACapUAR4K:            bit(options.UAR4K),
 			ifc.CmdHCACapNumOfUARsPerPage: bit(options.UAR4K),
-		}.Fill(networkCaps.Fill(page(verbsCaps))),
+		}.Fill(linkCaps.Fill(page(verbsCaps))),
 		capAtomic: page(ifc.Values{
 			ifc.AtomicCapsSupportedAtomicReq8BEndiannessMode1: 1, // host order
 			ifc.AtomicCapsAtomicOperations:                    3, // compare and swap, fetch and add
@@ -65,8 +70,8 @@ func capabilities(options Options) map[uint64][]byte {
 }
 
 var verbsCaps = ifc.Values{
-	ifc.CmdHCACapPortType: 1, ifc.CmdHCACapNumPorts: 1, ifc.CmdHCACapRoCE: 1,
-	ifc.CmdHCACapRC: 1, ifc.CmdHCACapUC: 1, ifc.CmdHCACapUD: 1, ifc.CmdHCACapAtomic: 1,
+	ifc.CmdHCACapNumPorts: 1,
+	ifc.CmdHCACapRC:       1, ifc.CmdHCACapUC: 1, ifc.CmdHCACapUD: 1, ifc.CmdHCACapAtomic: 1,
 	ifc.CmdHCACapXRC: 1, // not modelled, but Linux 6.1 refuses a device without it
 
 	ifc.CmdHCACapLogMaxQP: logMaxObjects, ifc.CmdHCACapLogMaxQPSz: logMaxQueue,
@@ -81,6 +86,8 @@ var verbsCaps = ifc.Values{
 	ifc.CmdHCACapLogMaxMkey: logMaxMkeys, ifc.CmdHCACapLogMaxMrwSz: 64,
 	ifc.CmdHCACapLogMaxKLMListSize: logMaxKLMs, ifc.CmdHCACapMaxIndirection: maxIndirection,
 	ifc.CmdHCACapUMRExtendedTranslationOffset: 1, ifc.CmdHCACapImaicl: 1, // memory windows
+	ifc.CmdHCACapRelaxedOrderingWrite: 1, ifc.CmdHCACapRelaxedOrderingWriteUMR: 1,
+	ifc.CmdHCACapRelaxedOrderingRead: 1, ifc.CmdHCACapRelaxedOrderingReadUMR: 1,
 
 	ifc.CmdHCACapCQEVersion: 1, ifc.CmdHCACapSctrDataCQE: 1, ifc.CmdHCACapCQModeration: 1, ifc.CmdHCACapCQResize: 1,
 	ifc.CmdHCACapLogBFRegSize: 9, ifc.CmdHCACapUARSz: 4, ifc.CmdHCACapLogPgSz: 12,
@@ -90,8 +97,12 @@ var verbsCaps = ifc.Values{
 	ifc.CmdHCACapRetransmissionQCounters: 1, ifc.CmdHCACapEnhancedErrorQCounters: 1,
 }
 
-// networkCaps is the least that gets a network interface, which GIDs and link state come from.
-var networkCaps = ifc.Values{
+// infiniBandCaps lets the kernel keep a sending QP 1 for each partition, as it does on hardware.
+var infiniBandCaps = ifc.Values{ifc.CmdHCACapIBVirt: 1, ifc.CmdHCACapSetDETHSQPN: 1}
+
+// ethernetCaps is the least that gets a network interface, which GIDs and link state come from.
+var ethernetCaps = ifc.Values{
+	ifc.CmdHCACapPortType: 1, ifc.CmdHCACapRoCE: 1,
 	ifc.CmdHCACapEthNetOffloads: 1, ifc.CmdHCACapNICFlowTable: 1,
 	ifc.CmdHCACapLogMaxTransportDomain: logMaxObjects, ifc.CmdHCACapLogMaxWQSz: logMaxQueue,
 	ifc.CmdHCACapLogMaxRQ: logMaxObjects, ifc.CmdHCACapLogMaxSQ: logMaxObjects,

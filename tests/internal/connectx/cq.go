@@ -7,7 +7,10 @@ type cqe [64]byte
 
 // Offsets in a cqe.
 const (
+	cqeSourceLID = 22
 	cqeSource    = 24
+	cqeHasTag    = 29 // in the lowest bit
+	cqeTag       = 30
 	cqeUserIndex = 32
 	cqeImmediate = 36
 	cqeByteCount = 44

@@ -6,7 +6,9 @@ import "github.com/pureverbs/pureverbs/tests/internal/connectx/ifc"
 const (
 	vectorQKey       = 16
 	vectorQPN        = 24
-	vectorSourcePort = 30
+	vectorLevel      = 28 // in the low half: the service level, or the VLAN priority above one bit
+	vectorSourcePort = 30 // RoCE
+	vectorLID        = 30 // InfiniBand
 	vectorMAC        = 36
 	vectorClass      = 42
 	vectorHops       = 43
@@ -14,6 +16,7 @@ const (
 	vectorGID        = 48
 
 	vectorExtended = 0x80 // above the QP number: the vector goes on to hold a GID
+	vectorGlobal   = 0x40 // above the index of the source GID: InfiniBand adds a GRH
 )
 
 const (
@@ -49,60 +52,76 @@ func (d *device) sendDatagram(q *qp, w wqe, data scatter) outcome {
 	if size > maxDatagram {
 		return outcome{syndrome: localLength}
 	}
-	from, canSend := d.port.source(w.sourceIndex())
+	p, canSend := d.datagramPacket(q, w)
 	if !canSend {
 		d.counts.DroppedDatagrams++
 		return outcome{size: size}
 	}
 	key := uint64(be.Uint32(w[vectorQKey:]))
-	m := message{wqe: w, source: uint32(q.number)}
-	if q.service == serviceGSI {
-		m.source = gsiQPN
-	} else if key&ownQKey != 0 {
+	if key&ownQKey != 0 && q.service != serviceGSI {
 		key = q.get(ifc.QPCQKey)
 	}
-	header, flags := networkHeader(from, w, size)
+	m := message{wqe: w, packet: p, source: uint32(q.number)}
+	if q.service == serviceGSI || q.get(ifc.QPCDETHSQPN) != 0 {
+		m.source = gsiQPN
+	}
+	header, flags := make([]byte, networkHeaderSize), uint32(0)
+	if p.global {
+		header, flags = networkHeader(p.from, w, size)
+	}
 	m.data, m.source = append(scatter{header}, data...), m.source|flags
 
 	sent, received := ifc.QueryVportCounterOutTransmittedIBUnicast, ifc.QueryVportCounterOutReceivedIBUnicast
-	multicast := be.Uint32(w[vectorQPN:])&counterMask == multicastQPN
+	multicast := p.qpn == multicastQPN
 	if multicast {
 		sent, received = ifc.QueryVportCounterOutTransmittedIBMulticast, ifc.QueryVportCounterOutReceivedIBMulticast
 	}
 	d.countTraffic(sent, 1, size)
+	if d.isForManager(p) {
+		d.answerQuery(m, data.bytes())
+		return outcome{size: size}
+	}
 	delivered := false
-	for _, peer := range d.addressees(w) {
-		blocked := multicast && peer == q && q.get(ifc.QPCBlockLbMc) != 0
-		if !blocked && peer.acceptsDatagram(key) && d.receive(peer, m) == success {
-			delivered = true
+	for _, card := range d.cards {
+		arrived := false
+		for _, peer := range card.addressees(p) {
+			blocked := multicast && peer == q && q.get(ifc.QPCBlockLbMc) != 0
+			if !blocked && peer.acceptsDatagram(p, key) && card.receive(peer, m) == success {
+				arrived, delivered = true, true
+			}
+		}
+		if arrived {
+			card.countTraffic(received, 1, size)
 		}
 	}
-	if delivered {
-		d.countTraffic(received, 1, size)
-	} else {
+	if !delivered {
 		d.counts.DroppedDatagrams++
 	}
 	return outcome{size: size}
 }
 
-// addressees returns the QPs that a datagram reaches. One may be nil.
-func (d *device) addressees(w wqe) []*qp {
-	const groupBit = 1
-	to, link := gid(w[vectorGID:]), mac(w[vectorMAC:])
-	switch qpn := be.Uint32(w[vectorQPN:]) & counterMask; {
-	case qpn == multicastQPN && link[0]&groupBit != 0:
-		return d.port.groups[to]
-	case !d.port.owns(to, link):
+// addressees returns the QPs of this card that a datagram reaches. One may be nil.
+func (d *device) addressees(p packet) []*qp {
+	switch {
+	case p.qpn == multicastQPN && d.hearsGroup(p):
+		return d.port.groups[p.to]
+	case !d.hears(p):
 		return nil
-	case qpn == gsiQPN:
+	case p.qpn == gsiQPN:
 		return []*qp{d.gsi}
 	default:
-		return []*qp{d.qps[uint64(qpn)]}
+		return []*qp{d.qps[p.qpn]}
 	}
 }
 
-func (q *qp) acceptsDatagram(key uint64) bool {
-	return q.receiving() && (q.service == serviceGSI || q.service == serviceUD && q.get(ifc.QPCQKey) == key)
+func (q *qp) acceptsDatagram(p packet, key uint64) bool {
+	switch {
+	case !q.receiving():
+		return false
+	case q.service == serviceGSI: // which is in every partition of its port
+		return q.card.admits(p.pkey)
+	}
+	return q.service == serviceUD && q.get(ifc.QPCQKey) == key && mayTalk(p.pkey, q.pkey())
 }
 
 // networkHeader returns the 40 bytes that precede a received datagram, and the

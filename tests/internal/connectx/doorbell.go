@@ -42,6 +42,9 @@ type register struct {
 }
 
 func (d *device) allocUAR(c *command) status {
+	if d.maxUARs > 0 && len(d.uars) >= d.maxUARs {
+		return statusOverLimit
+	}
 	_, result := install(d, kindUAR, d.uars, &uar{retired: map[queueName]bool{}}, c)
 	return result
 }

@@ -44,7 +44,12 @@ func wait(d time.Duration) {
 }
 
 func newDriver(t testing.TB, options Options, ramSize int) *driver {
-	v := &driver{TB: t, dev: newDevice(options, func(uint64, uint32) {}), ram: make([]byte, ramSize), free: ramBase}
+	return driveCard(t, newFabric(options, func(uint64, uint32) {}).cards[0], ramSize)
+}
+
+// driveCard gives the card memory that no other card sees.
+func driveCard(t testing.TB, card *device, ramSize int) *driver {
+	v := &driver{TB: t, dev: card, ram: make([]byte, ramSize), free: ramBase}
 	v.dev.ram = []region{{ramBase, v.ram}}
 	t.Cleanup(func() {
 		v.locked(v.dev.halt)
@@ -64,9 +69,21 @@ func (v *driver) start() {
 	v.uar, v.pd = v.must(ifc.OpAllocUAR, nil, nil), v.must(ifc.OpAllocPD, nil, nil)
 	v.eq, v.eqRing = v.newEQ(^uint64(1<<eventCommand | 1))
 	v.key = v.newKey(ifc.Values{ifc.MKCLength64: 1}, nil)
-	in := layout(ifc.Values{ifc.SetRoCEAddressInRoCEAddressRoCEVersion: 2}, nil)
-	copy(ifc.SetRoCEAddressInRoCEAddress.From(in), testGID[:])
-	copy(ifc.SetRoCEAddressInRoCEAddressSourceMAC4732.From(in), testMAC[:])
+	if !v.dev.infiniBand() {
+		v.setAddress(0, v.gid(), nil)
+	}
+}
+
+// gid and mac return the card's first address. Card 0 has testGID and testMAC.
+func (v *driver) gid() gid { return gid{10: 0xff, 0xff, 10, 0, 0, byte(1 + v.dev.index)} }
+func (v *driver) mac() mac { return mac{2, 5: byte(1 + v.dev.index)} }
+
+// setAddress makes an entry for RoCE v2 on IPv4, but for what entry says.
+func (v *driver) setAddress(index uint64, address gid, entry ifc.Values) {
+	in := layout(ifc.Values{ifc.SetRoCEAddressInRoCEAddressIndex: index, ifc.SetRoCEAddressInRoCEAddressRoCEVersion: 2}, nil)
+	link := v.mac()
+	copy(entry.Fill(ifc.SetRoCEAddressInRoCEAddress.From(in)), address[:])
+	copy(ifc.SetRoCEAddressInRoCEAddressSourceMAC4732.From(in), link[:])
 	v.must(ifc.OpSetRoCEAddress, nil, in)
 }
 

@@ -32,14 +32,18 @@ func (v *driver) newQP(s service, cq *testCQ, context ifc.Values) *testQP {
 
 // connect takes the QP to RTS. By default it gives up at the first timeout or RNR NAK.
 func (q *testQP) connect(peer uint64, context ifc.Values) {
+	q.connectTo(testGID, testMAC, peer, context)
+}
+
+func (q *testQP) connectTo(to gid, link mac, peer uint64, context ifc.Values) {
 	in := layout(ifc.Values{objectNumber: q.number}, nil)
 	qpc := context.Fill(ifc.Values{
 		ifc.QPCPD: q.pd, ifc.QPCCQNSnd: q.cq.number, ifc.QPCCQNRcv: q.cq.number, ifc.QPCQKey: testQKey,
 		ifc.QPCRre: 1, ifc.QPCRwe: 1, ifc.QPCRae: 1, ifc.QPCMTU: 3, ifc.QPCRemoteQPN: peer,
 		ifc.QPCPrimaryAddressPathAckTimeout: 1,
 	}.Fill(ifc.Rst2InitQPInQPC.From(in)))
-	copy(ifc.QPCPrimaryAddressPathRGIDRip.From(qpc), testGID[:])
-	copy(ifc.QPCPrimaryAddressPathRMAC4732.From(qpc), testMAC[:])
+	copy(ifc.QPCPrimaryAddressPathRGIDRip.From(qpc), to[:])
+	copy(ifc.QPCPrimaryAddressPathRMAC4732.From(qpc), link[:])
 	for _, op := range []ifc.Opcode{ifc.OpRst2InitQP, ifc.OpInit2RTRQP, ifc.OpRTR2RTSQP} {
 		q.must(op, nil, in)
 	}

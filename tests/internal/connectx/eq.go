@@ -9,6 +9,7 @@ const (
 	eventEstablished    eventType = 0x02
 	eventCQError        eventType = 0x04
 	eventQPFatal        eventType = 0x05
+	eventPortChange     eventType = 0x09
 	eventCommand        eventType = 0x0a
 	eventInvalidRequest eventType = 0x10
 	eventAccessError    eventType = 0x11
@@ -61,11 +62,15 @@ func (d *device) listener(event eventType) *eq {
 }
 
 func (d *device) postEvent(e *eq, event eventType, data []byte) {
+	entry := [eqeSize]byte{1: byte(event)}
+	copy(entry[eqeData:], data)
+	d.postEntry(e, entry)
+}
+
+func (d *device) postEntry(e *eq, entry [eqeSize]byte) {
 	if e == nil {
 		return
 	}
-	entry := [eqeSize]byte{1: byte(event)}
-	copy(entry[eqeData:], data)
 	e.backlog = append(e.backlog, entry)
 	d.serveEQ(e)
 }

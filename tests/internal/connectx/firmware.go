@@ -18,6 +18,9 @@ var handlers = map[ifc.Opcode]handler{
 
 	ifc.OpQueryVportState:       answer(ifc.Values{ifc.QueryVportStateOutAdminState: 1, ifc.QueryVportStateOutState: 1}),
 	ifc.OpQueryHCAVportPkey:     (*device).queryPkey,
+	ifc.OpQueryHCAVportContext:  (*device).queryInfiniBandPort,
+	ifc.OpModifyHCAVportContext: accept,
+	ifc.OpQueryHCAVportGID:      (*device).queryGID,
 	ifc.OpQueryNICVportContext:  (*device).queryVport,
 	ifc.OpModifyNICVportContext: (*device).modifyVport,
 	ifc.OpSetRoCEAddress:        (*device).setAddress,

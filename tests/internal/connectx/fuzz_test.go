@@ -45,6 +45,7 @@ func (x *vandal) post(q *testQP) {
 		umr, q.build(opSend, inlineSegment("text"), data), q.build(opSendInvalidate), q.build(opWriteImmediate, remote, data),
 		q.build(opRead, remote, data), q.build(opFetchAdd, remote, x.noise(16), data),
 		q.build(opSend, vectorSegment(testGID, testMAC, q.number), data),
+		q.build(opSend, lidVector(managerLID, gsiQPN), dataSegment(madSize, key, x.scratch)),
 	}
 	w := wqes[x.IntN(len(wqes))]
 	if x.IntN(4) == 0 {
@@ -82,13 +83,17 @@ func TestBadInputNeverPanics(t *testing.T) {
 	opcodes := slices.Concat(slices.Sorted(maps.Keys(handlers)), slices.Sorted(maps.Keys(transitions)))
 	var requests uint64
 	for seed := range uint64(500) {
-		bubble(t, Options{Delay: seed%3 == 0}, func(v *driver) {
+		options := Options{Delay: seed%3 == 0}
+		if seed%5 == 0 {
+			options.InfiniBand = &Subnet{PKeys: []uint16{0xffff}}
+		}
+		bubble(t, options, func(v *driver) {
 			x := &vandal{driver: v, Rand: rand.New(rand.NewPCG(seed, 0)), opcodes: opcodes, scratch: v.alloc(pageSize)}
 			for _, mode := range []uint64{modePages, modePieces} {
 				v.newKey(ifc.Values{ifc.MKCUMREn: 1, ifc.MKCLength64: 1, ifc.MKCAccessMode10: mode}, x.noise(64))
 			}
 			for _, s := range []service{serviceRC, serviceRC, serviceUC, serviceUD} {
-				a, b := v.newPair(s, ifc.Values{ifc.QPCRNRRetry: seed % 8})
+				a, b := v.newPair(s, ifc.Values{ifc.QPCRNRRetry: seed % 8, ifc.QPCPrimaryAddressPathRLID: firstCardLID})
 				x.qps = append(x.qps, a, b)
 			}
 			for range 100 {

@@ -38,6 +38,11 @@ type numberSpace struct {
 // allocate returns a new number, and puts it in the command's output.
 func (d *device) allocate(kind objectKind, c *command) (uint64, status) {
 	s, r := &d.numbers[kind], numberRanges[kind]
+	if kind == kindQP || kind == kindMkey {
+		// Each card has a share of these, so that one used on the wrong card never works by chance.
+		share := r.end / uint64(len(d.cards))
+		r.first, r.end = r.first+uint64(d.index)*share, uint64(d.index+1)*share
+	}
 	if s.used == nil {
 		s.used = map[uint64]bool{}
 	}

@@ -29,13 +29,16 @@ type pciFunction struct {
 	signal           func(address uint64, data uint32)
 }
 
-func newPCIFunction(signal func(address uint64, data uint32)) pciFunction {
+func newPCIFunction(signal func(address uint64, data uint32), infiniBand bool) pciFunction {
 	const mellanox, connectX5VF = 0x15b3, 0x1018
-	p := pciFunction{signal: signal}
+	p, class := pciFunction{signal: signal}, uint32(0x0200) // an Ethernet controller
+	if infiniBand {
+		class = 0x0207
+	}
 	for _, r := range []struct{ offset, value, writable uint32 }{
 		{0x00, connectX5VF<<16 | mellanox, 0},
 		{0x04, 0x0010 << 16, 0x0406}, // has capabilities; memory, bus master and INTx can be switched
-		{0x08, 0x0200 << 16, 0},      // an Ethernet controller
+		{0x08, class << 16, 0},
 		{0x10, 0, 1<<32 - barSize},
 		{0x2c, 1<<16 | mellanox, 0},
 		{0x34, msixCapability, 0},

@@ -17,9 +17,11 @@ type address struct {
 	mac      mac
 	routable bool // RoCE v2
 	ipv4     bool
+	tagged   bool
+	vlan     uint16
 }
 
-// A port loops all traffic back: there is no wire.
+// A port is a card's end of its cable.
 type port struct {
 	up          bool
 	vport       []byte
@@ -31,30 +33,22 @@ type port struct {
 
 const countersSize = 512
 
-func newPort() port {
-	const guid = 0x020000fffe000001
-	return port{
+func (d *device) newPort() port {
+	p := port{
 		up: true, groups: map[gid][]*qp{}, traffic: make([]byte, countersSize), counterSets: map[uint64]*[]byte{},
 		vport: ifc.Values{
 			ifc.NICVportContextMTU:             1522,
-			ifc.NICVportContextSystemImageGUID: guid, ifc.NICVportContextNodeGUID: guid, ifc.NICVportContextPortGUID: guid,
-			ifc.NICVportContextPermanentAddressMACAddr4732: 0x0200, ifc.NICVportContextPermanentAddressMACAddr310: 1,
+			ifc.NICVportContextSystemImageGUID: d.guid(), ifc.NICVportContextNodeGUID: d.guid(), ifc.NICVportContextPortGUID: d.guid(),
+			ifc.NICVportContextPermanentAddressMACAddr4732: 0x0200, ifc.NICVportContextPermanentAddressMACAddr310: uint64(1 + d.index),
 		}.Fill(make([]byte, 256)),
 	}
-}
-
-// source returns the entry to send from, unless the port cannot send from it.
-func (p *port) source(index uint64) (address, bool) {
-	if !p.up || index >= gidTableSize {
-		return address{}, false
+	if d.infiniBand() {
+		p.addresses[0].gid = d.portGID()
 	}
-	return p.addresses[index], p.addresses[index] != address{}
+	return p
 }
 
-// owns reports whether a packet with this destination comes back to the port.
-func (p *port) owns(to gid, link mac) bool {
-	return to != gid{} && slices.ContainsFunc(p.addresses[:], func(a address) bool { return a.gid == to && a.mac == link })
-}
+func (d *device) guid() uint64 { return 0x020000fffe000001 + uint64(d.index) }
 
 func (d *device) setAddress(c *command) status {
 	const roceV2, l3IPv4 = 2, 0
@@ -65,17 +59,11 @@ func (d *device) setAddress(c *command) status {
 	a := address{gid: gid(entry)}
 	if a.gid != (gid{}) {
 		a.mac = mac(ifc.RoCEAddrLayoutSourceMAC4732.From(entry))
+		a.tagged, a.vlan = ifc.RoCEAddrLayoutVLANValid.Get(entry) != 0, uint16(ifc.RoCEAddrLayoutVLANID.Get(entry))
 		a.routable = ifc.RoCEAddrLayoutRoCEVersion.Get(entry) == roceV2
 		a.ipv4 = a.routable && ifc.RoCEAddrLayoutRoCEL3Type.Get(entry) == l3IPv4
 	}
 	d.port.addresses[index] = a
-	return statusOK
-}
-
-const defaultPkey = 0xffff
-
-func (d *device) queryPkey(c *command) status {
-	ifc.QueryHCAVportPkeyOutPkeyPkey.Set(c.out, defaultPkey)
 	return statusOK
 }
 
@@ -97,19 +85,27 @@ const (
 	registerSpeed       = 0x5004
 	registerStatus      = 0x5006
 	registerCounters    = 0x5008
+	registerLanes       = 0x500f
 	registerDescription = 0x6001
 )
 
 func (d *device) accessRegister(c *command) status {
-	const write, up, down, largestMTU, rate100G = 0, 1, 2, 10000, 1 << 20
+	const write, up, down, rate100G, width4X, speedEDR, eightLanes = 0, 1, 2, 1 << 20, 4, 32, 4
 	in, out := ifc.AccessRegisterInRegisterData.From(c.in), ifc.AccessRegisterOutRegisterData.From(c.out)
 	switch ifc.AccessRegisterInRegisterID.Get(c.in) {
 	case registerMTU:
+		largestMTU := uint64(10000)
+		if d.infiniBand() {
+			largestMTU = maxDatagram
+		}
 		ifc.Values{ifc.PMTURegMaxMTU: largestMTU, ifc.PMTURegAdminMTU: largestMTU, ifc.PMTURegOperMTU: largestMTU}.Fill(out)
 	case registerSpeed:
 		ifc.Values{
 			ifc.PTYSRegEthProtoCapability: rate100G, ifc.PTYSRegEthProtoAdmin: rate100G, ifc.PTYSRegEthProtoOper: rate100G,
+			ifc.PTYSRegIBLinkWidthOper: width4X, ifc.PTYSRegIBProtoOper: speedEDR,
 		}.Fill(out)
+	case registerLanes:
+		ifc.PVLCRegVLHWCap.Set(out, eightLanes)
 	case registerStatus: // the network interface writes it when it goes up or down
 		if c.modifier() == write && ifc.PAOSRegASE.Get(in) != 0 {
 			d.port.up = ifc.PAOSRegAdminStatus.Get(in) == up

@@ -10,30 +10,35 @@ import (
 )
 
 // Start starts a model. It works on Linux only.
-func Start(options Options) (*Card, error) {
-	c := &Card{}
-	for range sockets {
+func Start(options Options) (*Model, error) {
+	if err := options.check(); err != nil {
+		return nil, err
+	}
+	m := &Model{failures: make([]error, options.CardCount())}
+	for range socketProxy + options.CardCount() {
 		fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 		if err != nil {
-			closeAll(append(c.ours, c.Files...))
+			closeAll(append(m.ours, m.Files...))
 			return nil, fmt.Errorf("start the ConnectX model: %w", err)
 		}
-		c.ours = append(c.ours, os.NewFile(uintptr(fds[0]), "connectx"))
-		c.Files = append(c.Files, os.NewFile(uintptr(fds[1]), "qemu"))
+		m.ours = append(m.ours, os.NewFile(uintptr(fds[0]), "connectx"))
+		m.Files = append(m.Files, os.NewFile(uintptr(fds[1]), "qemu"))
 	}
-	qtest := c.ours[socketInterrupts]
-	c.device = newDevice(options, func(address uint64, data uint32) {
+	qtest := m.ours[socketInterrupts]
+	m.fabric = newFabric(options, func(address uint64, data uint32) {
 		fmt.Fprintf(qtest, "writel %#x %#x\n", address, data)
 	})
-	c.serving.Go(func() { _, _ = io.Copy(io.Discard, qtest) }) // the device never waits for qtest's "OK"
-	c.serving.Go(func() { c.device.serveControl(c.ours[socketControl]) })
-	c.serving.Go(func() {
-		p := &proxy{device: c.device, socket: int(c.ours[socketProxy].Fd())}
-		if err := p.serve(); !hungUp(err) {
-			c.failure = fmt.Errorf("the ConnectX model lost QEMU: %w", err)
-		}
-	})
-	return c, nil
+	m.serving.Go(func() { _, _ = io.Copy(io.Discard, qtest) }) // the device never waits for qtest's "OK"
+	m.serving.Go(func() { m.fabric.serveControl(m.ours[socketControl]) })
+	for i, card := range m.fabric.cards {
+		m.serving.Go(func() {
+			p := &proxy{device: card, socket: int(m.ours[socketProxy+i].Fd())}
+			if err := p.serve(); !hungUp(err) {
+				m.failures[i] = fmt.Errorf("the ConnectX model lost QEMU: %w", err)
+			}
+		})
+	}
+	return m, nil
 }
 
 func hungUp(err error) bool {

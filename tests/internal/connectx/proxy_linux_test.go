@@ -13,7 +13,7 @@ import (
 // A fakeQEMU speaks the proxy's side of the protocol.
 type fakeQEMU struct {
 	*testing.T
-	*Card
+	*Model
 }
 
 func startFakeQEMU(t *testing.T) fakeQEMU {
@@ -81,9 +81,9 @@ func TestProxyRunsACommandInSharedMemory(t *testing.T) {
 
 func TestInterruptWaitsUntilItsVectorIsUnmasked(t *testing.T) {
 	q := startFakeQEMU(t)
-	q.device.mu.Lock()
-	q.device.pci.pending[0] = true
-	q.device.mu.Unlock()
+	q.fabric.mu.Lock()
+	q.fabric.cards[0].pci.pending[0] = true
+	q.fabric.mu.Unlock()
 	q.call(proxyConfigWrite, configAccess(msixCapability, 1<<31))
 	q.barWrite(msixTable, le.AppendUint64(nil, 0xfee00000))
 	q.barWrite(msixTable+8, le.AppendUint64(nil, 0x22))

@@ -5,6 +5,6 @@ package connectx
 import "errors"
 
 // Start starts a model. It works on Linux only.
-func Start(Options) (*Card, error) {
+func Start(Options) (*Model, error) {
 	return nil, errors.New("the ConnectX model attaches to QEMU on Linux only")
 }

@@ -15,13 +15,14 @@ const (
 	serviceRC       service = 0
 	serviceUC       service = 1
 	serviceUD       service = 2
+	serviceSMI      service = 7 // made on every InfiniBand port, and never used here
 	serviceGSI      service = 8
 	serviceUMR      service = 12    // the kernel's, for registering memory
 	serviceEthernet service = 0x100 // the network interface's send queue, whose frames are dropped
 )
 
 func (s service) connected() bool { return s == serviceRC || s == serviceUC }
-func (s service) datagram() bool  { return s == serviceUD || s == serviceGSI }
+func (s service) datagram() bool  { return s == serviceUD || s == serviceGSI || s == serviceSMI }
 
 // Where a QP's receives come from.
 const (
@@ -31,6 +32,7 @@ const (
 
 type qp struct {
 	buffer              // the receive queue, then the send queue
+	card                *device
 	context             []byte
 	service             service
 	number, uar, record uint64
@@ -88,6 +90,7 @@ func (d *device) createEthernetSQ(c *command) status {
 }
 
 func (d *device) installQP(q *qp, c *command, pages []uint64, logPage, start uint64) (result status) {
+	q.card = d
 	var fits bool
 	q.buffer, fits = newBuffer(pages, logPage, start, q.receiveSize*q.receiveStride+q.sendSize*blockSize)
 	if !fits || q.sendSize > 1<<logMaxQueue || q.sendSize > 0 && d.uars[q.uar] == nil {

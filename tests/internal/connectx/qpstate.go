@@ -80,7 +80,9 @@ func (d *device) modifyQP(c *command, t transition) status {
 		if mtu := ifc.QPCMTU.Get(context); mtu < mtu256 || mtu > mtu4096 {
 			return statusBadParam
 		}
+		partition := q.get(ifc.QPCPrimaryAddressPathPkeyIndex) // changes only if the mask says so
 		copy(ifc.QPCPrimaryAddressPath.Bytes(q.context), ifc.QPCPrimaryAddressPath.Bytes(context))
+		ifc.QPCPrimaryAddressPathPkeyIndex.Set(q.context, partition)
 	}
 	for _, f := range t.fields {
 		f.Set(q.context, f.Get(context))
@@ -91,6 +93,9 @@ func (d *device) modifyQP(c *command, t transition) status {
 		}
 	}
 	q.setState(t.to)
+	if (t.to == stateReadyToReceive || t.from == stateReadyToReceive) && q.service.connected() {
+		d.notePath(q)
+	}
 	return statusOK
 }
 

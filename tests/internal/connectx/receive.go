@@ -16,6 +16,7 @@ type receive struct {
 // A message is a request that consumes a receive.
 type message struct {
 	wqe    wqe
+	packet packet
 	data   scatter
 	target scatter // of a write with immediate
 	source uint32  // the sender's QP number, under a datagram's flags
@@ -77,9 +78,10 @@ func (d *device) receive(q *qp, m message) syndrome {
 	}
 	e := d.newCQE(q, receiveKinds[opcode], r.index, success)
 	be.PutUint32(e[cqeSource:], m.source)
+	d.describeLink(e, m.packet)
 	be.PutUint32(e[cqeByteCount:], uint32(size))
 	if q.service == serviceGSI {
-		be.PutUint32(e[cqeImmediate:], defaultPkey)
+		be.PutUint32(e[cqeImmediate:], uint32(m.packet.pkey))
 	} else if opcode != opSend {
 		be.PutUint32(e[cqeImmediate:], m.wqe.immediate())
 	}
@@ -88,6 +90,18 @@ func (d *device) receive(q *qp, m message) syndrome {
 	}
 	d.deliver(q, ifc.QPCCQNRcv, e, payload, m.wqe.solicited())
 	return success
+}
+
+// describeLink puts into a completion what the packet's link header said.
+func (d *device) describeLink(e *cqe, p packet) {
+	const priorityShift = 13
+	if d.infiniBand() {
+		be.PutUint16(e[cqeSourceLID:], p.fromLID)
+		e[cqeSource] |= p.level
+	} else if p.from.tagged {
+		e[cqeHasTag] |= 1
+		be.PutUint16(e[cqeTag:], uint16(p.level)<<priorityShift|p.from.vlan)
+	}
 }
 
 // sendersSyndrome holds what the sender learns of each error at the receiver.

@@ -127,13 +127,21 @@ func (d *device) retry(q *qp, r *request, o outcome) bool {
 	return true
 }
 
-func (d *device) awaitTimeout(q *qp, r *request) {
+// ackTimeout returns how long the QP waits for an answer, or 0 if for ever.
+func (q *qp) ackTimeout() time.Duration {
 	exponent := q.get(ifc.QPCPrimaryAddressPathAckTimeout)
 	if exponent == 0 {
+		return 0
+	}
+	return 4096 * time.Nanosecond << exponent
+}
+
+func (d *device) awaitTimeout(q *qp, r *request) {
+	if q.ackTimeout() == 0 {
 		d.runLater(q, patientRetry)
 		return
 	}
-	d.after(&q.timer, 4096*time.Nanosecond<<exponent, func() {
+	d.after(&q.timer, q.ackTimeout(), func() {
 		d.tally(q, func(c *control.Counts) { c.Timeouts++ })
 		d.count(q, ifc.QueryQCounterOutLocalAckTimeoutErr)
 		if r.timeouts++; r.timeouts > q.get(ifc.QPCRetryCount) {

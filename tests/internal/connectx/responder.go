@@ -8,14 +8,16 @@ const atomicSize = 8
 func (d *device) sendConnected(q *qp, w wqe, local scatter) outcome {
 	size, mtu := local.size(), uint64(128)<<q.get(ifc.QPCMTU)
 	packets := max(1, (size+mtu-1)/mtu)
-	if d.port.up {
-		d.countTraffic(ifc.QueryVportCounterOutTransmittedIBUnicast, packets, size)
-	}
 	o := outcome{syndrome: retryExceeded}
-	peer := d.peerOf(q)
+	p, canSend := q.packet()
+	if !canSend {
+		return o
+	}
+	d.countTraffic(ifc.QueryVportCounterOutTransmittedIBUnicast, packets, size)
+	peer := d.peerOf(q, p)
 	if peer != nil {
-		d.countTraffic(ifc.QueryVportCounterOutReceivedIBUnicast, packets, size)
-		o = d.respond(q, peer, w, local)
+		peer.card.countTraffic(ifc.QueryVportCounterOutReceivedIBUnicast, packets, size)
+		o = peer.card.respond(q, peer, message{wqe: w, packet: p, data: local, source: uint32(q.number)})
 	}
 	if o.syndrome == success || q.service == serviceUC {
 		ifc.QPCNextSendPSN.Add(q.context, packets)
@@ -27,31 +29,34 @@ func (d *device) sendConnected(q *qp, w wqe, local scatter) outcome {
 }
 
 // peerOf returns the QP that accepts q's next packet, or nil.
-func (d *device) peerOf(q *qp) *qp {
-	_, canSend := d.port.source(q.get(ifc.QPCPrimaryAddressPathSrcAddrIndex))
-	to, link := gid(ifc.QPCPrimaryAddressPathRGIDRip.Bytes(q.context)), mac(ifc.QPCPrimaryAddressPathRMAC4732.From(q.context))
-	peer := d.qps[q.get(ifc.QPCRemoteQPN)]
+func (f *fabric) peerOf(q *qp, p packet) *qp {
+	card := f.destination(p)
+	if card == nil {
+		return nil
+	}
+	peer := card.qps[p.qpn]
 	switch {
-	case !canSend || !d.port.owns(to, link) || !peer.receiving() || peer.service != q.service:
+	case !peer.receiving() || peer.service != q.service || !peer.expects(p):
 		return nil
 	case q.service == serviceUC: // which follows whatever PSN starts a message
 		return peer
 	case peer.get(ifc.QPCRemoteQPN) != q.number: // the acknowledgement would go astray
 		return nil
 	case peer.get(ifc.QPCNextRcvPSN) != q.get(ifc.QPCNextSendPSN):
-		d.count(peer, ifc.QueryQCounterOutOutOfSequence)
+		card.count(peer, ifc.QueryQCounterOutOutOfSequence)
 		return nil
 	}
 	return peer
 }
 
-func (d *device) respond(q, peer *qp, w wqe, local scatter) outcome {
+// respond runs on the card of peer.
+func (d *device) respond(q, peer *qp, m message) outcome {
+	w, local := m.wqe, m.data
 	if !peer.established && peer.state() == stateReadyToReceive {
 		peer.established = true
 		d.raise(eventEstablished, peer.number)
 	}
 	o := outcome{size: local.size(), rnrDelay: rnrDelay(peer.get(ifc.QPCMinRNRNak))}
-	m := message{wqe: w, data: local, source: uint32(q.number)}
 	if dataOffset(q.service, w.opcode()) >= remoteEnd {
 		if m.target, o.syndrome = d.remoteMemory(peer, w, o.size); o.syndrome != success {
 			return o
@@ -65,7 +70,7 @@ func (d *device) respond(q, peer *qp, w wqe, local scatter) outcome {
 		if w.atomic() {
 			response = applyAtomic(w, m.target)
 		}
-		if w.signaled() && d.fitsCQE(q, ifc.QPCCsReq, ifc.QPCCQNSnd, o.size) {
+		if w.signaled() && q.card.fitsCQE(q, ifc.QPCCsReq, ifc.QPCCQNSnd, o.size) {
 			o.payload = response.bytes()
 		} else {
 			local.fill(response)
@@ -111,7 +116,7 @@ func (d *device) refuse(peer *qp, event eventType, counter ifc.Field) {
 // peer must report the real error, and not flush the request.
 func (d *device) failBroken() {
 	for _, q := range d.broken {
-		d.fail(q)
+		q.card.fail(q)
 	}
 	d.broken = nil
 }

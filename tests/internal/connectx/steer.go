@@ -8,10 +8,11 @@ import (
 	"io"
 
 	"github.com/pureverbs/pureverbs/tests/internal/connectx/control"
+	"github.com/pureverbs/pureverbs/tests/internal/connectx/ifc"
 )
 
 // serveControl answers requests of package control until the channel ends.
-func (d *device) serveControl(channel io.ReadWriter) {
+func (f *fabric) serveControl(channel io.ReadWriter) {
 	for lines := bufio.NewReader(channel); ; {
 		line, err := lines.ReadBytes('\n')
 		if err != nil {
@@ -20,9 +21,9 @@ func (d *device) serveControl(channel io.ReadWriter) {
 		var request control.Request
 		var reply control.Reply
 		if err = json.Unmarshal(line, &request); err == nil {
-			d.mu.Lock()
-			err = d.steer(request, &reply)
-			d.mu.Unlock()
+			f.mu.Lock()
+			err = f.steer(request, &reply)
+			f.mu.Unlock()
 		}
 		if reply.ID = request.ID; err != nil {
 			reply.Error = err.Error()
@@ -33,12 +34,15 @@ func (d *device) serveControl(channel io.ReadWriter) {
 	}
 }
 
-func (d *device) steer(request control.Request, reply *control.Reply) (err error) {
+func (f *fabric) steer(request control.Request, reply *control.Reply) (err error) {
 	if request.Version != control.Version {
 		return fmt.Errorf("the model speaks version %d of the control protocol, not %d", control.Version, request.Version)
 	}
-	qpn := uint64(request.QPN)
-	q, noQP := d.qps[qpn], fmt.Errorf("there is no QP %#x", qpn)
+	if request.Card < 0 || request.Card >= len(f.cards) {
+		return fmt.Errorf("there is no card %d", request.Card)
+	}
+	d, qpn := f.cards[request.Card], uint64(request.QPN)
+	q, noQP := f.findQP(qpn), fmt.Errorf("there is no QP %#x", qpn)
 	switch request.Verb {
 	case control.VerbInject:
 		if q == nil {
@@ -68,67 +72,36 @@ func (d *device) steer(request control.Request, reply *control.Reply) (err error
 		}
 	case control.VerbMisuse:
 		reply.Misuse = d.takeMisuse()
+	case control.VerbPath:
+		if q == nil {
+			return noQP
+		} else if !q.service.connected() || q.get(ifc.QPCMTU) == 0 || q.state() < stateReadyToReceive {
+			return fmt.Errorf("QP %#x is not connected", qpn)
+		}
+		reply.Paths = []control.Path{q.path()}
+	case control.VerbPaths:
+		reply.Paths, f.paths = f.paths, nil
+	case control.VerbRegions:
+		reply.Regions = f.regions()
+	case control.VerbUARs:
+		reply.Number = len(d.uars)
+	case control.VerbLimitUARs:
+		reply.Number, f.maxUARs = f.maxUARs, request.Number
+	case control.VerbPartitions:
+		return d.setPartitions(request.PKeys)
+	case control.VerbLink:
+		return d.setLink(request.On)
 	default:
 		return fmt.Errorf("unknown verb %q", request.Verb)
 	}
 	return err
 }
 
-// maxTape bounds the recording of one QP, in bytes.
-const maxTape = 64 << 20
-
-// A recorder keeps WQEs by QP number, beyond the life of the QP.
-type recorder struct {
-	watched map[uint64]bool
-	tapes   map[uint64]*tape
-}
-
-type tape struct {
-	control.Recording
-	size int
-}
-
-func (r *recorder) watch(qpn uint64, on bool) {
-	if r.watched == nil {
-		r.watched, r.tapes = map[uint64]bool{}, map[uint64]*tape{}
+func (f *fabric) findQP(qpn uint64) *qp {
+	for _, card := range f.cards {
+		if q := card.qps[qpn]; q != nil {
+			return q
+		}
 	}
-	r.watched[qpn] = on
-}
-
-// room returns the tape on which to record a WQE, or nil.
-func (r *recorder) room(qpn uint64, wqe []byte) *tape {
-	if !r.watched[qpn] && !r.watched[control.AllQPs] {
-		return nil
-	}
-	if r.tapes[qpn] == nil {
-		r.tapes[qpn] = &tape{}
-	}
-	t := r.tapes[qpn]
-	if t.size += len(wqe); t.size > maxTape {
-		return nil
-	}
-	return t
-}
-
-func (r *recorder) send(qpn uint64, wqe []byte) {
-	if t := r.room(qpn, wqe); t != nil {
-		t.Sends = append(t.Sends, wqe)
-	}
-}
-
-func (r *recorder) receive(qpn uint64, wqe []byte) {
-	if t := r.room(qpn, wqe); t != nil {
-		t.Receives = append(t.Receives, wqe)
-	}
-}
-
-func (r *recorder) take(qpn uint64) (control.Recording, error) {
-	t := r.tapes[qpn]
-	delete(r.tapes, qpn)
-	if t == nil {
-		return control.Recording{}, nil
-	} else if t.size > maxTape {
-		return control.Recording{}, fmt.Errorf("QP %#x posted more than %d MiB of WQEs: take its recording more often", qpn, maxTape>>20)
-	}
-	return t.Recording, nil
+	return nil
 }

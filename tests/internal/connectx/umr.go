@@ -28,6 +28,7 @@ var umrFields = [64][]ifc.Field{
 	8: {ifc.MKCEnRinval}, 13: {ifc.MKCMkey70}, 14: {ifc.MKCQPN},
 	17: {localRead}, 18: {localWrite}, 19: {remoteRead}, 20: {remoteWrite}, 21: {remoteAtomic},
 	23: {ifc.MKCSmallFenceOnRDMAReadResponse}, 29: {ifc.MKCFree},
+	25: {ifc.MKCRelaxedOrderingWrite}, 47: {ifc.MKCRelaxedOrderingRead},
 }
 
 func umrTableBytes(w wqe) uint64 { return octword * uint64(be.Uint16(w[umrTableSize:])) }

@@ -19,7 +19,7 @@ func InjectError(qpn uint32, syndrome, vendor uint8) error {
 	return err
 }
 
-// Fatal stops the device dead. The driver notices at its next health poll, within
+// Fatal stops card 0 dead. The driver notices at its next health poll, within
 // about three seconds, raises the fatal event, and removes and restarts the device.
 func Fatal() error {
 	_, err := call(Request{Verb: VerbFatal})
@@ -75,6 +75,69 @@ func Counters(qpn uint32) (Counts, error) {
 func TakeMisuse() ([]string, error) {
 	reply, err := call(Request{Verb: VerbMisuse})
 	return reply.Misuse, err
+}
+
+// PathOf returns the path of an RC or UC QP that is connected now.
+func PathOf(qpn uint32) (Path, error) {
+	reply, err := call(Request{Verb: VerbPath, QPN: qpn})
+	if err != nil {
+		return Path{}, err
+	}
+	return reply.Paths[0], nil
+}
+
+// TakePaths returns and forgets the path of every RC and UC QP that was connected
+// since the last call, oldest first. The QPs may be destroyed by now. One that only
+// receives has no timeout or retry count. The model keeps at least the last 10,000.
+func TakePaths() ([]Path, error) {
+	reply, err := call(Request{Verb: VerbPaths})
+	return reply.Paths, err
+}
+
+// Regions returns the regions that are registered now, by all processes, in the order of their keys.
+func Regions() ([]Region, error) {
+	reply, err := call(Request{Verb: VerbRegions})
+	return reply.Regions, err
+}
+
+// RelaxedOrdering reports whether the region with a local or remote key has relaxed ordering.
+func RelaxedOrdering(key uint32) (bool, error) {
+	regions, err := Regions()
+	if err != nil {
+		return false, err
+	}
+	for _, region := range regions {
+		if region.Key == key {
+			return region.RelaxedOrdering, nil
+		}
+	}
+	return false, fmt.Errorf("ConnectX model: no region has the key %#x", key)
+}
+
+// UARs returns how many UARs of a card are allocated, the kernel's included.
+func UARs(card int) (int, error) {
+	reply, err := call(Request{Verb: VerbUARs, Card: card})
+	return reply.Number, err
+}
+
+// LimitUARs sets how many UARs each card gives out, as the flag --uars does, and
+// returns the former limit. Zero lifts the limit.
+func LimitUARs(limit int) (was int, err error) {
+	reply, err := call(Request{Verb: VerbLimitUARs, Number: limit})
+	return reply.Number, err
+}
+
+// SetPartitions replaces the partition table of a card's InfiniBand port, as a subnet
+// manager does. The kernel hears of it by an event, so its own copy, in sysfs, follows later.
+func SetPartitions(card int, pkeys ...uint16) error {
+	_, err := call(Request{Verb: VerbPartitions, Card: card, PKeys: pkeys})
+	return err
+}
+
+// SetLink pulls the cable of a card's InfiniBand port, or puts it back. The kernel hears of it by an event.
+func SetLink(card int, up bool) error {
+	_, err := call(Request{Verb: VerbLink, Card: card, On: up})
+	return err
 }
 
 func call(request Request) (reply Reply, err error) {
