@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [kernel, mlx5, system, release]
+  build-tags: [kernel, mlx5, cluster, infiniband, system, release]
   allow-parallel-runners: true
 
 linters:

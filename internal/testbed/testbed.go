@@ -190,10 +190,11 @@ func addressOf(netdev string) netip.Addr {
 }
 
 // Context returns a context that ends with the test, or once it has clearly hung.
+// After JoinCluster, it also ends when the test fails on another host.
 func Context(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeoutCause(t.Context(), patience, fmt.Errorf("%s hung for %v", t.Name(), patience))
 	t.Cleanup(cancel)
-	return ctx
+	return untilAnotherHostFails(ctx, t)
 }
 
 // Await waits for a condition that nothing signals.

@@ -27,6 +27,10 @@ Runs a command, or the tests of Go packages, as root on one of Debian's kernels.
 The programs of cmd, examples and tests/peers are on the guest's PATH. Only
 writes under the current directory reach the host.
 
+With --hosts, each of several guests runs the command or the tests, with RANK,
+SIZE and RAILS in its environment. "barrier NAME" waits for the other hosts, and
+"crash" cuts the power of its own.
+
 The exit status is the command's; 124 means a time-out, and 125 that the guest
 could not start, died, or had its kernel or device report a fault.
 
@@ -53,11 +57,13 @@ type request struct {
 func (r *request) flagSet() *flag.FlagSet {
 	c := &r.config
 	flags := flag.NewFlagSet("guest", flag.ContinueOnError)
-	flags.StringVar(&c.Kernel, "kernel", "6.12", "kernel `series`: 6.12 or 6.1")
+	flags.StringVar(&c.Kernel, "kernel", "6.12", "kernel `series`: "+strings.Join(guest.Kernels(), ", ")+"; hosts take those of a comma-separated list in turn")
+	flags.IntVar(&c.Hosts, "hosts", 1, "`number` of separate guests, up to 4")
+	flags.IntVar(&c.Rails, "rails", 0, "`number` of networks with RDMA between the hosts: 1 or 2 (default 1)")
 	flags.StringVar(&c.Arch, "arch", "amd64", "CPU `architecture`: "+strings.Join(guest.Architectures(), " or "))
 	flags.StringVar(&c.Device, "device", "rxe", "`kind` of RDMA device: "+strings.Join(guest.Devices(), " or "))
 	flags.IntVar(&c.CPUs, "cpus", 0, "`number` of CPUs (default 2)")
-	flags.IntVar(&c.MemoryMiB, "memory", 2048, "memory in `MiB`")
+	flags.IntVar(&c.MemoryMiB, "memory", 0, "memory in `MiB` (default 2048, or 1024 for each of several hosts)")
 	flags.BoolVar(&c.NUMA, "numa", false, "split CPUs and memory into two NUMA nodes")
 	flags.BoolVar(&c.CountInstructions, "count-instructions", false, "one CPU, whose clock advances 1 ns for each instruction")
 	flags.BoolVar(&c.Emulate, "emulate", false, "do not use KVM even where it works")

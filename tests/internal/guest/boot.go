@@ -3,7 +3,6 @@ package guest
 import (
 	"bytes"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -57,7 +56,7 @@ wait
 `
 
 // writeScripts puts what mainScript reads into the job's directory.
-func (j *Job) writeScripts(m *machine, token string) error {
+func (j *Job) writeScripts(m *machine) error {
 	environment := shellWords(
 		"PATH="+jobMount+"/bin:/usr/sbin:/usr/bin:/sbin:/bin:"+os.Getenv("PATH"),
 		"HOME=/run/tmp",
@@ -67,7 +66,7 @@ func (j *Job) writeScripts(m *machine, token string) error {
 	)
 	for name, text := range map[string]string{
 		"main":        mainScript,
-		"environment": "export " + environment + "\ntoken=" + token,
+		"environment": "export " + environment + "\ntoken=" + j.token,
 		"paths":       "work=" + shellWords(j.config.Dir) + "\ncheckout=" + shellWords(j.checkout),
 		"setup":       m.setup,
 		"command":     j.script,
@@ -79,14 +78,33 @@ func (j *Job) writeScripts(m *machine, token string) error {
 	return nil
 }
 
-// boot runs the job on m, and returns when QEMU has ended.
-func (j *Job) boot(ctx context.Context, m *machine, kvm bool) (int, error) {
+// A boot is one life of one guest.
+type boot struct {
+	machine *machine
+	kernel  *kernel
+	kvm     bool
+	output  io.Writer
+	console io.Writer        // may be nil
+	linger  func(status int) // if set, the guest outlives its command until this returns
+}
+
+func (j *Job) withTimeLimit(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, j.config.Timeout, fmt.Errorf("%w after %v", ErrTimeout, j.config.Timeout))
+}
+
+// bootAlone runs the job on m, as its only host.
+func (j *Job) bootAlone(ctx context.Context, m *machine, kvm bool) (int, error) {
 	defer closeFiles(m.files)
-	token := rand.Text()
-	if err := j.writeScripts(m, token); err != nil {
+	if err := j.writeScripts(m); err != nil {
 		return 0, err
 	}
-	initramfs, err := j.kernel.initramfs(ctx, j.cache, j.root, m.modules)
+	return j.boot(ctx, boot{machine: m, kernel: j.kernels[0], kvm: kvm, output: j.config.Output, console: j.config.Console})
+}
+
+// boot runs the scripts in the job's directory, and returns when QEMU has ended.
+func (j *Job) boot(ctx context.Context, b boot) (int, error) {
+	m := b.machine
+	initramfs, err := b.kernel.initramfs(ctx, j.cache, j.root, m.modules)
 	if err != nil {
 		return 0, err
 	}
@@ -96,28 +114,33 @@ func (j *Job) boot(ctx context.Context, m *machine, kvm bool) (int, error) {
 	}
 	defer closeFiles([]*os.File{stream, streamEnd})
 
-	ctx, stop := context.WithTimeoutCause(ctx, j.config.Timeout, fmt.Errorf("%w after %v", ErrTimeout, j.config.Timeout))
+	ctx, stop := j.withTimeLimit(ctx)
 	defer stop()
-	qemu := hostCommand(ctx, "", architectures[j.config.Arch].qemu, j.qemuArgs(m, kvm, initramfs, firstFile+len(m.files))...)
+	qemu := hostCommand(ctx, "", architectures[j.config.Arch].qemu, j.qemuArgs(b, initramfs, firstFile+len(m.files))...)
 	qemu.ExtraFiles = append(qemu.ExtraFiles, m.files...)
 	qemu.ExtraFiles = append(qemu.ExtraFiles, streamEnd)
 	var console bytes.Buffer
 	qemu.Stdout = &console
-	if j.config.Console != nil {
-		qemu.Stdout = io.MultiWriter(&console, j.config.Console)
+	if b.console != nil {
+		qemu.Stdout = io.MultiWriter(&console, b.console)
 	}
 	qemu.Stderr = qemu.Stdout
 	qemu.SysProcAttr = dieWithParent()
 	runtime.LockOSThread() // keeps QEMU's parent thread alive
 	defer runtime.UnlockOSThread()
 	if err := qemu.Start(); err != nil {
-		return 0, err
+		return 0, errors.Join(context.Cause(ctx), err)
 	}
 	closeFiles(qemu.ExtraFiles)
 
-	status, err := copyUntilStatus(j.config.Output, stream, token)
-	if errors.Is(err, errNoStatus) && ctx.Err() != nil {
-		err = context.Cause(ctx)
+	status, err := copyUntilStatus(b.output, stream, j.token)
+	switch cause := context.Cause(ctx); {
+	case err == nil && b.linger != nil:
+		b.linger(status)
+	case errors.Is(cause, errPowerCut):
+		err = nil
+	case errors.Is(err, errNoStatus) && cause != nil:
+		err = cause
 	}
 	stop()
 	_ = qemu.Wait() // killed just now, or its last words are on the console
@@ -128,6 +151,10 @@ func closeFiles(files []*os.File) {
 	for _, file := range files {
 		file.Close()
 	}
+}
+
+func (j *Job) usesKVM(ctx context.Context) bool {
+	return j.config.Arch == hostArch && !j.config.Emulate && !j.config.CountInstructions && j.kvmWorks(ctx)
 }
 
 // kvmWorks reports whether a guest boots under KVM. Inside another virtual
@@ -149,7 +176,7 @@ func (j *Job) kvmWorks(ctx context.Context) bool {
 			return err
 		}
 		result := works
-		if _, err := probe.boot(ctx, m, true); err != nil {
+		if _, err := probe.bootAlone(ctx, m, true); err != nil {
 			result = err.Error() + "\n"
 		}
 		return errors.Join(ctx.Err(), os.WriteFile(path, []byte(result), 0o644))

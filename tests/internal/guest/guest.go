@@ -1,5 +1,6 @@
 // Package guest runs commands and Go tests on a real Linux kernel with RDMA
-// devices, in a throwaway QEMU guest that has no network.
+// devices, in a throwaway QEMU guest that has no network, or in a cluster of
+// guests that are joined only to each other.
 //
 // The guest sees the host's files, or on arm64 a small root of its own, through
 // an overlay, so its writes vanish with it. Only the working directory is
@@ -9,6 +10,7 @@ package guest
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -26,16 +28,18 @@ var ErrTimeout = errors.New("timed out")
 
 // Config describes a guest. The zero value is Linux 6.12 on amd64 with two rxe devices.
 type Config struct {
-	Kernel            string        // series of Debian's kernel: "6.12" or "6.1"
+	Kernel            string        // one of Kernels; for a cluster, a comma-separated list that the hosts take in turn
+	Hosts             int           // 2 to 4 for a cluster of separate guests
+	Rails             int           // a cluster's networks with RDMA: 1, the default, or 2
 	Arch              string        // one of Architectures
 	Device            string        // kind of RDMA device, one of Devices
 	CPUs              int           // 2 by default
-	MemoryMiB         int           // 2048 by default
+	MemoryMiB         int           // 2048 by default, and 1024 for each host of a cluster
 	NUMA              bool          // split CPUs and memory into two nodes
 	CountInstructions bool          // one CPU, whose clock advances 1 ns for each instruction
 	Emulate           bool          // do not use KVM even where it works
 	Timeout           time.Duration // from boot to the command's end; 10 minutes by default
-	Tags              []string      // build tags; tests also get "kernel" and Device
+	Tags              []string      // build tags; tests also get those of TestTags
 	Race              bool          // build the tests, or the command, with the race detector
 	BuildGently       bool          // build at low priority, as another guest is running
 	Dir               string        // working directory, inside the module; the current one by default
@@ -50,6 +54,9 @@ func (c *Config) complete() error {
 	c.Kernel = cmp.Or(c.Kernel, kernelSeries[0])
 	c.Arch = cmp.Or(strings.ToLower(c.Arch), hostArch)
 	c.Device = cmp.Or(strings.ToLower(c.Device), "rxe")
+	if c.isCluster() {
+		c.Rails, c.MemoryMiB = cmp.Or(c.Rails, 1), cmp.Or(c.MemoryMiB, 1024)
+	}
 	c.MemoryMiB = cmp.Or(c.MemoryMiB, 2048)
 	c.Timeout = cmp.Or(c.Timeout, 10*time.Minute)
 	if c.CountInstructions {
@@ -59,9 +66,10 @@ func (c *Config) complete() error {
 	if c.Output == nil {
 		c.Output = os.Stdout
 	}
+	if err := c.checkHosts(); err != nil {
+		return err
+	}
 	switch {
-	case !slices.Contains(kernelSeries, c.Kernel):
-		return fmt.Errorf("no kernel %q: choose %s", c.Kernel, strings.Join(kernelSeries, " or "))
 	case machines[c.Device] == nil:
 		return fmt.Errorf("no device %q: choose %s", c.Device, strings.Join(Devices(), " or "))
 	case !slices.Contains(Architectures(), c.Arch):
@@ -88,15 +96,57 @@ func (c *Config) complete() error {
 	return err
 }
 
+func (c *Config) isCluster() bool { return c.Hosts > 1 }
+
+// series lists the kernels that the hosts take in turn.
+func (c *Config) series() []string { return splitList(c.Kernel) }
+
+func splitList(list string) []string {
+	return strings.FieldsFunc(list, func(r rune) bool { return r == ',' || r == ' ' })
+}
+
+// checkHosts refuses a number of hosts, or rails or kernels for them, that cannot be had.
+func (c *Config) checkHosts() error {
+	const maxHosts, maxRails = 4, 2
+	series := c.series()
+	switch {
+	case len(series) == 0 || slices.ContainsFunc(series, func(s string) bool { return !slices.Contains(Kernels(), s) }):
+		return fmt.Errorf("no kernel %q: choose among %s", c.Kernel, strings.Join(Kernels(), ", "))
+	case c.Hosts < 0 || c.Hosts > maxHosts:
+		return fmt.Errorf("a cluster has 2 to %d hosts, not %d", maxHosts, c.Hosts)
+	case len(series) > max(c.Hosts, 1):
+		return fmt.Errorf("%d kernels need at least as many hosts", len(series))
+	case !c.isCluster() && c.Rails != 0:
+		return errors.New("rails need a cluster: ask for 2 or more hosts")
+	case c.Rails < 0 || c.Rails > maxRails:
+		return fmt.Errorf("a cluster has 1 or %d rails, not %d", maxRails, c.Rails)
+	case c.isCluster() && c.Device != "rxe":
+		return fmt.Errorf("a cluster's rails have the device rxe, not %s", c.Device)
+	case c.isCluster() && c.CountInstructions:
+		return errors.New("instructions are counted on one host, as the clocks of several would drift apart")
+	}
+	return nil
+}
+
+// TestTags returns the build tags that tell tests what kind of guest they are in.
+func (c *Config) TestTags() []string {
+	tags := []string{kernelTestTag, cmp.Or(c.Device, "rxe")}
+	if c.isCluster() {
+		tags = append(tags, "cluster")
+	}
+	return tags
+}
+
 // A Job is a command with everything that it needs fetched and built.
 type Job struct {
 	config   Config
-	kernel   *kernel
+	kernels  []*kernel
 	root     string // the guest's "/"
 	checkout string
 	cache    string
 	dir      string // the guest's jobMount
 	script   string // runs the command
+	token    string // marks the end of the command's output
 }
 
 // jobMount is where the guest finds the job's directory. Unlike the user's
@@ -140,9 +190,13 @@ func newJob(ctx context.Context, config Config, build func(*Job) error) (*Job, e
 	if err != nil {
 		return nil, err
 	}
-	j := &Job{config: config, checkout: checkout, cache: filepath.Join(cache, "pureverbs")}
-	if j.kernel, err = openKernel(ctx, j.cache, config.Kernel, config.Arch); err != nil {
-		return nil, fmt.Errorf("fetch Linux %s: %w", config.Kernel, err)
+	j := &Job{config: config, checkout: checkout, cache: filepath.Join(cache, "pureverbs"), token: rand.Text()}
+	for _, series := range config.series() {
+		k, err := openKernel(ctx, j.cache, series, config.Arch)
+		if err != nil {
+			return nil, fmt.Errorf("fetch Linux %s: %w", series, err)
+		}
+		j.kernels = append(j.kernels, k)
 	}
 	if j.root, err = openRoot(ctx, j.cache, config.Arch); err != nil {
 		return nil, fmt.Errorf("fetch a root for %s: %w", config.Arch, err)
@@ -158,14 +212,17 @@ func newJob(ctx context.Context, config Config, build func(*Job) error) (*Job, e
 
 // Run boots a guest, runs the job and returns its exit status. If the guest
 // times out or dies, or its kernel or device reports a fault, the error says so
-// and holds the end of the kernel's console.
+// and holds the end of the kernel's console. A cluster runs the job on every host,
+// and its status is the highest of theirs.
 func (j *Job) Run(ctx context.Context) (int, error) {
+	if j.config.isCluster() {
+		return j.runCluster(ctx)
+	}
 	m, err := machines[j.config.Device](j.config)
 	if err != nil {
 		return 0, err
 	}
-	kvm := j.config.Arch == hostArch && !j.config.Emulate && !j.config.CountInstructions && !m.emulateOnOneThread && j.kvmWorks(ctx)
-	status, err := j.boot(ctx, m, kvm)
+	status, err := j.bootAlone(ctx, m, !m.emulateOnOneThread && j.usesKVM(ctx))
 	if m.stop != nil {
 		err = errors.Join(err, m.stop())
 	}

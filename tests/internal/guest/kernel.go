@@ -14,6 +14,9 @@ import (
 // kernelSeries lists the kernels that a guest can run, the default first.
 var kernelSeries = []string{"6.12", "6.1"}
 
+// Kernels lists the series of Linux that a guest can run, the default first.
+func Kernels() []string { return kernelSeries }
+
 // A kernel is one of Debian's kernel packages, unpacked but not installed.
 type kernel struct {
 	dir     string

@@ -16,9 +16,10 @@ var kernelArgs = []string{
 
 // qemuArgs is QEMU's command line. The console goes to its standard output,
 // and the command's output to the descriptor outputFile.
-func (j *Job) qemuArgs(m *machine, kvm bool, initramfs string, outputFile int) []string {
+func (j *Job) qemuArgs(b boot, initramfs string, outputFile int) []string {
+	m := b.machine
 	logLevel := "loglevel=5" // warnings and worse
-	if j.config.Console != nil {
+	if b.console != nil {
 		logLevel = "loglevel=8"
 	}
 	arch := architectures[j.config.Arch]
@@ -26,18 +27,18 @@ func (j *Job) qemuArgs(m *machine, kvm bool, initramfs string, outputFile int) [
 		[]string{
 			"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
 			"-machine", cmp.Or(m.board, arch.board),
-			"-kernel", j.kernel.image(), "-initrd", initramfs,
+			"-kernel", b.kernel.image(), "-initrd", initramfs,
 			"-append", strings.Join(slices.Concat(kernelArgs, arch.kernelArgs, m.kernelArgs, []string{logLevel}), " "),
 			"-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console",
 			"-chardev", fmt.Sprintf("file,id=output,path=/dev/fd/%d,append=on", outputFile),
 			"-device", "virtio-serial-pci,max_ports=3", "-device", "virtserialport,chardev=output,nr=1",
 		},
-		cpuArgs(j.config, m, kvm),
+		cpuArgs(j.config, m, b.kvm),
 		memoryArgs(j.config, m),
 		shareArgs("root", j.root, "on"),
 		shareArgs("checkout", j.checkout, "on"),
 		shareArgs("job", j.dir, "on"),
-		shareArgs("modules", j.kernel.modulesDir(), "on"),
+		shareArgs("modules", b.kernel.modulesDir(), "on"),
 		shareArgs("work", j.config.Dir, "off"),
 		m.qemuArgs,
 	)

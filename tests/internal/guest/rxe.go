@@ -38,14 +38,19 @@ rdma -b - <<LINKS
 link add rxe0 type rxe netdev veth0
 link add rxe1 type rxe netdev veth1
 LINKS
-port_ready() { read -r state </sys/class/infiniband/$1/ports/1/state && [ "$state" = "4: ACTIVE" ]; }
+` + rxeReadyFunction + `
 await port_ready rxe0
 await port_ready rxe1
 `
 
+// rxeReadyFunction defines "port_ready DEVICE".
+const rxeReadyFunction = `port_ready() { read -r state </sys/class/infiniband/$1/ports/1/state && [ "$state" = "4: ACTIVE" ]; }`
+
+var rxeModules = []string{"crc32_generic", "rdma_rxe"}
+
 func startRXE(Config) (*machine, error) { //nolint:unparam // the signature of every machine
 	return &machine{
-		modules: []string{"veth", "crc32_generic", "rdma_rxe"},
+		modules: append([]string{"veth"}, rxeModules...),
 		setup:   rxeSetup,
 		devices: []string{"rxe0", "rxe1"},
 		addrs:   []string{"10.77.0.1", "10.77.0.2"},

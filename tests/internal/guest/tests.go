@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/pureverbs/pureverbs/internal/testbed/cluster"
 )
 
 // testPrelude defines "run PACKAGE DIR BINARY FLAGS...", which reports as go test does.
@@ -25,12 +27,17 @@ run() {
 }
 `
 
+// packageEnd keeps a cluster's hosts in the same package, even if its tests have crashed on one.
+const packageEnd = `[ "$result" != FAIL ] || echo failed >%s
+meet %d %s || failed=1
+`
+
 // buildTests builds a test binary for each package, and the script that runs them.
 func (j *Job) buildTests(ctx context.Context, patterns, flags []string) error {
 	if len(patterns) == 0 {
 		patterns = []string{"."}
 	}
-	tools := j.toolchain(j.config.Race, kernelTestTag, j.config.Device)
+	tools := j.toolchain(j.config.Race, j.config.TestTags()...)
 	packages, err := tools.listPackages(ctx, j.config.Dir, patterns)
 	if err != nil {
 		return err
@@ -48,6 +55,9 @@ func (j *Job) buildTests(ctx context.Context, patterns, flags []string) error {
 		for _, p := range batch {
 			binary := path.Join(jobMount, dir, p.binary()+".test")
 			j.script += "run " + shellWords(append([]string{p.ImportPath, p.Dir, binary}, testFlags(flags)...)...) + "\n"
+			if j.config.isCluster() {
+				j.script += fmt.Sprintf(packageEnd, cluster.ControlPort, cluster.DepthPackage, shellWords("the end of "+p.ImportPath))
+			}
 		}
 	}
 	j.script += "exit $failed"
