@@ -28,6 +28,7 @@ func newCastCommand() *cobra.Command {
 		job                     castJob
 		membersPath, deviceName string
 		list                    bool
+		members                 membersFile
 	)
 	cmd := &cobra.Command{
 		Use:   "cast --members FILE --rank N PATH",
@@ -35,7 +36,8 @@ func newCastCommand() *cobra.Command {
 		Long: "Replicate the file PATH from the member of rank 0 to all the others, which relay it among themselves.\n" +
 			"Run it once for each member, in any order. A receiver's PATH appears only when it is whole, and\n" +
 			"each member then prints its SHA-256.\n\n" +
-			"FILE has one address a line, as HOST or HOST:PORT, and comments that start with #. The first has rank 0.",
+			"FILE has one address a line, as HOST or HOST:PORT, and comments that start with #. The first has rank 0.\n" +
+			"It may also be a host file of MPI or an INI inventory of Ansible, in which each host is one member.",
 		Example: "  pureverbs cast --members nodes.txt --rank 0 image.tar\n  pureverbs cast --members nodes.txt --rank 1 /srv/image.tar\n  pureverbs cast --members nodes.txt --list",
 		Args: func(cmd *cobra.Command, args []string) error {
 			switch {
@@ -51,7 +53,11 @@ func newCastCommand() *cobra.Command {
 			return namedArgs("PATH")(cmd, args)
 		},
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if job.config.Members, err = readMembers(membersPath); err != nil {
+			job.config.Members, err = members.read(membersPath)
+			if members.doubt != "" {
+				fmt.Fprintf(cmd.ErrOrStderr(), "members file %s: %s\n", printable(membersPath), printable(members.doubt))
+			}
+			if err != nil {
 				return err
 			}
 			if list {
@@ -64,7 +70,7 @@ func newCastCommand() *cobra.Command {
 				if job.config.Device, err = uverbs.Open(deviceName); err != nil {
 					return err
 				}
-				defer func() { err = errors.Join(err, job.config.Device.Close()) }()
+				defer func() { err = errors.Join(err, explainCastFault(job.config.Device.Close())) }()
 			}
 			job.path, job.progress = args[0], cmd.ErrOrStderr()
 			sum, err := job.run(cmd.Context())
@@ -76,6 +82,7 @@ func newCastCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&membersPath, "members", "", "read the members' addresses from `FILE`")
+	flags.BoolVar(&members.slots, "slots", false, "read the N of HOST:N in FILE as MPICH's number of slots, and not as a port")
 	flags.IntVar(&job.config.Rank, "rank", 0, "be the member with the `N`th address, counted from 0")
 	flags.TextVar(&job.algorithm, "algorithm", group.BinomialPipeline, "relay by `NAME`: binomial, chain, tree or sequential; the same for all members")
 	flags.DurationVar(&job.patience, "timeout", 5*time.Minute, "wait for the others to start for this `TIME`, or for ever if 0")
@@ -99,7 +106,7 @@ func (j castJob) run(ctx context.Context) (sum []byte, err error) {
 	if j.config.Rank == 0 {
 		file, err = openCastSource(j.path)
 	} else {
-		file, err = createCastTarget(j.path)
+		file, err = createCastTarget(ctx, j.path)
 	}
 	if err != nil {
 		return nil, err
@@ -108,20 +115,20 @@ func (j castJob) run(ctx context.Context) (sum []byte, err error) {
 
 	g, err := j.join(ctx)
 	if err != nil {
-		return nil, err
+		return nil, explainCastFault(err)
 	}
-	defer func() { err = errors.Join(err, g.Close()) }()
+	defer func() { err = errors.Join(err, explainCastFault(g.Close())) }()
 	multicast, err := g.NewMulticast(ctx, group.MulticastConfig{Algorithm: j.algorithm, MaxMessage: castPieceSize})
-	if errors.Is(err, uverbs.ErrInvalid) {
-		return nil, fmt.Errorf("give every member the same --algorithm and version of pureverbs: %w", err)
+	if member, ok := errors.AsType[*group.MemberError](err); ok && errors.Is(err, uverbs.ErrInvalid) {
+		return nil, fmt.Errorf("member %d has other settings; give every member the same --algorithm and version of pureverbs", member.Rank)
 	} else if err != nil {
-		return nil, err
+		return nil, explainCastFault(err)
 	}
 	if sum, err = file.transfer(ctx, castStream{multicast, g.PD(), j.progress}); err != nil {
-		return nil, err
+		return nil, explainCastFault(err)
 	}
 	if err := g.Barrier(ctx); err != nil {
-		return nil, fmt.Errorf("%s is whole here, but perhaps not everywhere: %w", j.path, err)
+		return nil, fmt.Errorf("%s is whole here, but perhaps not everywhere: %w", j.path, explainCastFault(err))
 	}
 	return sum, nil
 }

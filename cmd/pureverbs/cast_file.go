@@ -1,15 +1,12 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
-	"path/filepath"
 )
 
 // A castFile is the root's file or a receiver's.
@@ -60,69 +57,4 @@ func (f castSource) transfer(ctx context.Context, stream castStream) ([]byte, er
 	}
 	sum := hash.Sum(nil)
 	return sum, stream.Send(ctx, sum)
-}
-
-// A castTarget is a hidden file, in the directory of the path that it gets once it is whole.
-type castTarget struct {
-	file   *os.File
-	path   string
-	placed bool
-}
-
-func createCastTarget(path string) (castFile, error) {
-	if resolved, err := filepath.EvalSymlinks(path); err == nil {
-		path = resolved
-	}
-	info, err := os.Stat(path)
-	if path == "" || os.IsPathSeparator(path[len(path)-1]) || err == nil && !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("%q is not a regular file; give the name that the copy is to have", path)
-	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	file, err := os.CreateTemp(filepath.Dir(path), ".pureverbs-cast-*")
-	if err != nil {
-		return nil, fmt.Errorf("create %s: %w", path, err)
-	}
-	return &castTarget{file: file, path: path}, nil
-}
-
-func (t *castTarget) transfer(ctx context.Context, stream castStream) ([]byte, error) {
-	first, err := stream.Recv(ctx, nil)
-	if err != nil {
-		return nil, fmt.Errorf("wait for member 0 to begin: %w", err)
-	}
-	header, err := parseCastHeader(first)
-	if err != nil {
-		return nil, err
-	}
-	hash, sum := sha256.New(), make([]byte, sha256.Size)
-	err = stream.pipe(ctx, "receiving", header.size, stream.recvExactly, func(_ context.Context, piece []byte) error {
-		_, err := io.MultiWriter(t.file, hash).Write(piece)
-		return err
-	})
-	if err == nil {
-		err = stream.recvExactly(ctx, sum)
-	}
-	if err != nil {
-		return nil, err
-	}
-	if ours := hash.Sum(nil); !bytes.Equal(ours, sum) {
-		return nil, fmt.Errorf("the copy has the SHA-256 %x and the original %x, so memory or the network has damaged it", ours, sum)
-	}
-	// Without the sync, a crash could leave the name on a file that is not whole.
-	if err := errors.Join(t.file.Chmod(header.permissions), t.file.Sync(), t.file.Close()); err != nil {
-		return nil, err
-	}
-	err = os.Rename(t.file.Name(), t.path)
-	t.placed = err == nil
-	return sum, err
-}
-
-func (t *castTarget) Close() error {
-	if t.placed {
-		return nil
-	}
-	_ = t.file.Close() // its content is of no use
-	return os.Remove(t.file.Name())
 }

@@ -2,14 +2,15 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"net"
-	"net/netip"
 	"os"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode"
@@ -19,16 +20,37 @@ import (
 const (
 	defaultCastPort    = 7475
 	maxMembersFileSize = 1 << 20
+	maxMembers         = 1 << 18 // with repetitions; a range could otherwise fill the memory
+	firstUserPort      = 1024
 )
 
 var (
-	hostName = regexp.MustCompile(`^[a-z0-9_][a-z0-9_-]*(\.[a-z0-9_][a-z0-9_-]*)*\.?$`)
-	// numericHost matches what is meant for an IPv4 address, since no name ends in a number.
-	numericHost = regexp.MustCompile(`(^|\.)[0-9]+\.?$`)
-	lineEnds    = strings.NewReplacer("\r\n", "\n", "\r", "\n")
+	errTooManyMembers = fmt.Errorf("makes more than %d hosts", maxMembers)
+
+	heading  = regexp.MustCompile(`^\[\s*[\w.-]+(?::(vars|children|hosts))?\s*\]\s*(?:[#;].*)?$`)
+	ipv4Like = regexp.MustCompile(`^\[[0-9.]+\]`)
+	lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 )
 
-func readMembers(path string) (map[int]string, error) {
+// A membersFile reads a list of addresses, a host file of MPI or an inventory of Ansible.
+type membersFile struct {
+	slots bool // whether the number in HOST:N counts slots, as for MPICH
+
+	inventory bool
+	entries   []*memberEntry
+	byHost    map[string]*memberEntry // of those without a port, which may be named again
+	named     int
+	// doubt is a remark on the first port that looks like a number of slots.
+	doubt string
+}
+
+type memberEntry struct {
+	line int
+	host string
+	port int
+}
+
+func (m *membersFile) read(path string) (map[int]string, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, fmt.Errorf("read the members: %w", err)
@@ -38,41 +60,108 @@ func readMembers(path string) (map[int]string, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read the members: %w", err)
 	}
-	members, err := parseMembers(content)
+	members, err := m.parse(content)
 	if err != nil {
 		return nil, fmt.Errorf("members file %s: %w", path, err)
 	}
 	return members, nil
 }
 
-// parseMembers returns the addresses of a members file by rank.
-func parseMembers(content []byte) (map[int]string, error) {
+// parse returns the addresses by rank.
+func (m *membersFile) parse(content []byte) (map[int]string, error) {
 	if len(content) > maxMembersFileSize {
 		return nil, errors.New("it is over 1 MiB long; is it the file to replicate?")
 	}
-	members, lineOf := map[int]string{}, map[string]int{}
-	for i, line := range strings.Split(lineEnds.Replace(decodeText(content)), "\n") {
-		line, _, _ = strings.Cut(line, "#")
-		if line = strings.TrimFunc(line, isInvisible); line == "" {
-			continue
-		}
-		addr, err := parseMemberAddr(line)
-		if err != nil {
-			return nil, fmt.Errorf("line %d: %.80q %w", i+1, line, err)
-		}
-		if earlier, taken := lineOf[addr]; taken {
-			return nil, fmt.Errorf("lines %d and %d both have %s; give members on one host a port each", earlier, i+1, addr)
-		}
-		members[len(members)], lineOf[addr] = addr, i+1
+	lines := strings.Split(lineEnds.Replace(decodeText(content)), "\n")
+	for i, line := range lines {
+		lines[i] = strings.TrimSpace(strings.Map(plainSpace, line))
 	}
-	if len(members) == 0 {
+	m.inventory, m.byHost = slices.ContainsFunc(lines, isHeading), map[string]*memberEntry{}
+	listsHosts := true
+	for i, line := range lines {
+		if isHeading(line) {
+			kind := heading.FindStringSubmatch(line)[1]
+			listsHosts = kind == "" || kind == "hosts"
+		} else if listsHosts && line != "" && line[0] != '#' && line[0] != ';' {
+			if err := m.addLine(i+1, line); err != nil {
+				return nil, fmt.Errorf("line %d: %.80q %w", i+1, line, err)
+			}
+		}
+	}
+	return m.ranks()
+}
+
+func isHeading(line string) bool { return heading.MatchString(line) && !ipv4Like.MatchString(line) }
+
+func (m *membersFile) addLine(number int, line string) error {
+	names, address, err := parseHostLine(line)
+	if err != nil {
+		return err
+	}
+	m.named += len(names)
+	if m.named > maxMembers {
+		return errTooManyMembers
+	}
+	for _, name := range names {
+		entry, err := m.entryFor(number, name)
+		if err == nil && address != "" {
+			entry.host, _, err = splitMemberAddr(address)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// entryFor returns a new entry, or the earlier one of a host that is named once for each of its slots or groups.
+func (m *membersFile) entryFor(line int, name string) (*memberEntry, error) {
+	host, port, err := splitMemberAddr(name)
+	switch {
+	case err != nil:
+		return nil, err
+	case m.slots || m.inventory: // in which the port is that of SSH
+		port = 0
+	case port != 0 && port < firstUserPort && m.doubt == "":
+		m.doubt = fmt.Sprintf("line %d: the %d in %q is taken for a port; if it counts slots, add --slots", line, port, name)
+	}
+	if earlier := m.byHost[host]; earlier != nil && port == 0 {
+		return earlier, nil
+	}
+	entry := &memberEntry{line, host, cmp.Or(port, defaultCastPort)}
+	m.entries = append(m.entries, entry)
+	if port == 0 {
+		m.byHost[host] = entry
+	}
+	return entry, nil
+}
+
+func (m *membersFile) ranks() (map[int]string, error) {
+	if len(m.entries) == 0 {
 		return nil, errors.New("it has no address; write one a line, as HOST or HOST:PORT")
+	}
+	members, lineOf := map[int]string{}, map[string]int{}
+	for rank, entry := range m.entries {
+		addr := net.JoinHostPort(entry.host, strconv.Itoa(entry.port))
+		if earlier, taken := lineOf[addr]; taken {
+			remedy := "give members on one host a port each"
+			if m.inventory {
+				remedy = "keep one name for each host"
+			}
+			return nil, fmt.Errorf("lines %d and %d both have %s; %s", earlier, entry.line, addr, remedy)
+		}
+		members[rank], lineOf[addr] = addr, entry.line
 	}
 	return members, nil
 }
 
-// isInvisible covers byte-order marks, zero-width spaces and DOS's end of file too.
-func isInvisible(r rune) bool { return unicode.IsSpace(r) || unicode.Is(unicode.Cf, r) || r == '\x1a' }
+// plainSpace turns what cannot be seen into a space: also byte-order marks, zero-width spaces and DOS's end of file.
+func plainSpace(r rune) rune {
+	if unicode.IsSpace(r) || unicode.Is(unicode.Cf, r) || r == '\x1a' {
+		return ' '
+	}
+	return r
+}
 
 // decodeText also reads UTF-16 with a byte-order mark, which is what Windows PowerShell writes.
 func decodeText(b []byte) string {
@@ -90,28 +179,4 @@ func decodeText(b []byte) string {
 		units[i] = order.Uint16(b[2*i:])
 	}
 	return string(utf16.Decode(units))
-}
-
-// parseMemberAddr returns the one spelling of an address, so that a repeated one shows.
-func parseMemberAddr(text string) (string, error) {
-	if strings.ContainsFunc(text, unicode.IsSpace) || strings.ContainsAny(text, ",;") {
-		return "", errors.New("is more than an address; write one a line, and start a comment with #")
-	}
-	host, port, err := net.SplitHostPort(text)
-	if err != nil {
-		host, port = text, strconv.Itoa(defaultCastPort)
-		if strings.HasPrefix(host, "[") && strings.HasSuffix(host, "]") {
-			host = host[1 : len(host)-1]
-		}
-	}
-	if ip, err := netip.ParseAddr(host); err == nil && !ip.IsUnspecified() {
-		host = ip.Unmap().String()
-	} else if host = strings.ToLower(host); !hostName.MatchString(host) || numericHost.MatchString(host) {
-		return "", errors.New("is not an address such as node1, node1:7000, 10.0.0.1:7000 or [fd00::1]:7000")
-	}
-	number, err := strconv.ParseUint(port, 10, 16)
-	if err != nil || number == 0 {
-		return "", errors.New("does not end in a port from 1 to 65535")
-	}
-	return net.JoinHostPort(host, strconv.FormatUint(number, 10)), nil
 }

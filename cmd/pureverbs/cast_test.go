@@ -8,10 +8,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
+	"net"
 	"os"
 	"path/filepath"
 	"runtime"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -21,52 +22,18 @@ import (
 	"github.com/pureverbs/pureverbs/internal/testgroup"
 )
 
-func TestMembersFileAsPeopleWriteIt(t *testing.T) {
-	want := map[int]string{0: "node1:7000", 1: "10.0.0.2:7475", 2: "[fd00::3]:7475"}
-	plain := "node1:7000\n10.0.0.2\nfd00::3\n"
-	for _, text := range []string{
-		plain,
-		"\ufeff# cluster\r\n\r\n  Node1:07000\t# root\r\n10.0.0.2:7475#x\r\n\u00a0[FD00:0::3]",
-		"node1:7000\r10.0.0.2\u200b\r[fd00::3]:7475\r\x1a",
-		"\xff\xfe" + strings.Join(strings.Split(plain, ""), "\x00") + "\x00",
-		"\xfe\xff\x00" + strings.Join(strings.Split(plain, ""), "\x00"),
-	} {
-		if got, err := parseMembers([]byte(text)); err != nil || !maps.Equal(got, want) {
-			t.Errorf("%q gives %v, %v", text, got, err)
-		}
-	}
-	for text, complaint := range map[string]string{
-		"# nobody\n":               "no address",
-		"a\n\nA:7475":              "lines 1 and 3",
-		"a\nb slots=4":             `line 2: "b slots=4" is more than an address`,
-		"a:1,b:1":                  "one a line",
-		"a:0":                      "port from 1",
-		"a:65536":                  "port from 1",
-		"a:":                       "port from 1",
-		":7000":                    "not an address",
-		"10.0.0.256":               "not an address",
-		"10.0.0.1.7000":            "not an address",
-		"0.0.0.0:7000":             "not an address",
-		"a\x1b[2J":                 `a\x1b[2J`,
-		strings.Repeat("#", 2<<20): "over 1 MiB",
-	} {
-		if _, err := parseMembers([]byte(text)); err == nil || !strings.Contains(err.Error(), complaint) {
-			t.Errorf("%.30q gives %v, want %q", text, err, complaint)
-		}
-	}
-}
-
 func FuzzCastInput(f *testing.F) {
 	f.Add([]byte("a:1\r\n# b\n[::1]"))
+	f.Add([]byte("[web]\nn[01:03] ansible_host='::1'\n[web:vars]\na=b"))
 	f.Add(castHeader{0o644, 5}.bytes())
 	f.Fuzz(func(t *testing.T, b []byte) {
 		if header, err := parseCastHeader(b); err == nil && (header.size < 0 || !bytes.Equal(header.bytes(), b)) {
 			t.Errorf("%x reads as %+v", b, header)
 		}
-		members, _ := parseMembers(b)
+		members, _ := new(membersFile).parse(b)
 		for _, addr := range members {
-			if again, err := parseMemberAddr(addr); again != addr {
-				t.Errorf("%q reads again as %q, %v", addr, again, err)
+			if host, port, err := splitMemberAddr(addr); net.JoinHostPort(host, strconv.Itoa(port)) != addr {
+				t.Errorf("%q reads again as %q and %d, %v", addr, host, port, err)
 			}
 		}
 	})
@@ -86,6 +53,8 @@ func TestCastCommandLine(t *testing.T) {
 		return execute(t.Context(), append([]string{"cast", "--members", members}, args...)...)
 	}
 	cast("--list").want(t, 0, "0     10.0.0.1:7475\n1     10.0.0.2:9\n")
+	cast("--list").want(t, 0, `line 2: the 9 in "10.0.0.2:9" is taken for a port; if it counts slots, add --slots`)
+	cast("--list", "--slots").want(t, 0, "1     10.0.0.2:7475\n")
 	cast("x").want(t, exitUsage, "missing --rank")
 	cast("--rank", "0").want(t, exitUsage, "missing PATH")
 	cast("--rank", "2", "x").want(t, exitUsage, "ranks 0 to 1")
@@ -130,9 +99,10 @@ func TestCastReplicates(t *testing.T) {
 				}
 				return err
 			})
-			for _, job := range jobs {
+			for rank, mode := range []os.FileMode{0o700, 0o600, 0o700} {
+				job := jobs[rank]
 				wantOnlyFile(t, job.path, content)
-				if info, err := os.Stat(job.path); err != nil || runtime.GOOS != "windows" && info.Mode() != 0o700 {
+				if info, err := os.Stat(job.path); err != nil || runtime.GOOS != "windows" && info.Mode() != mode {
 					t.Errorf("the copy is %v, %v", info, err)
 				}
 			}

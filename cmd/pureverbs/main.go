@@ -45,15 +45,19 @@ type signalError struct{ signal syscall.Signal }
 
 func (e signalError) Error() string { return "stopped by a signal: " + e.signal.String() }
 
-// untilSignal returns a context that the first SIGINT or SIGTERM cancels. A
-// second one ends the process at once.
+// untilSignal returns a context that the first signal to stop cancels. A second one ends the
+// process at once, except SIGHUP, which a lost terminal and its shell both send.
 func untilSignal() context.Context {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	stops := []os.Signal{os.Interrupt, syscall.SIGTERM, syscall.SIGQUIT}
+	signal.Notify(signals, stops...)
+	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
+		signal.Notify(signals, syscall.SIGHUP)
+	}
 	go func() {
 		received, _ := (<-signals).(syscall.Signal)
-		signal.Stop(signals)
+		signal.Reset(stops...)
 		cancel(signalError{received})
 	}()
 	return ctx
@@ -67,7 +71,7 @@ func newRoot(stdout, stderr io.Writer) *cobra.Command {
 		Short: "RDMA in pure Go",
 		Long: "List, check, exercise and measure RDMA devices, with no C library.\n\n" +
 			"The exit status is 0 on success, 1 on failure, 2 for a mistake in the command line,\n" +
-			"and 130 or 143 after SIGINT or SIGTERM.",
+			"and 128 plus its number after a signal.",
 		Version:       version(),
 		SilenceErrors: true,
 		SilenceUsage:  true,

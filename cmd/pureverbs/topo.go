@@ -98,7 +98,7 @@ func (l *nodeLatency) summarize(times []time.Duration) {
 
 func measureTopology(ctx context.Context, dev *uverbs.Device, nodes []numa.Node, options topoOptions, terminal io.Writer) (topology, error) {
 	info := dev.Info()
-	result := topology{Device: info.Name, Software: info.Driver == "rxe", KernelNode: info.NUMANode}
+	result := topology{Device: info.Name, Software: info.PCI == "", KernelNode: info.NUMANode}
 	for _, node := range nodes {
 		latency := nodeLatency{Node: node.ID, CPUs: len(node.CPUs)}
 		var err error

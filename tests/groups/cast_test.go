@@ -5,12 +5,14 @@ package groups
 import (
 	"bytes"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/pureverbs/pureverbs/internal/expect"
@@ -48,6 +50,49 @@ func TestCast(t *testing.T) {
 	}
 }
 
+// partialSize returns the size of the file that a receiver has open beside path, or -1 before it has one.
+func partialSize(p *process, path string) int64 {
+	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", p.cmd.Process.Pid))
+	for _, descriptor := range descriptors {
+		target, _ := os.Readlink(descriptor)
+		if info, err := os.Stat(descriptor); err == nil && filepath.Dir(target) == filepath.Dir(path) {
+			return info.Size()
+		}
+	}
+	return -1
+}
+
+func TestCastLeavesNothingAfterASignal(t *testing.T) {
+	members := addresses(testbed.Nodes(t, 2))
+	list := filepath.Join(t.TempDir(), "members.txt")
+	expect.OK(t, os.WriteFile(list, []byte(members[0]+"\n"+members[1]), 0o600))
+	for name, c := range map[string]struct {
+		wrapper string
+		signals []syscall.Signal
+		status  int
+	}{
+		"hangup": {"env", []syscall.Signal{syscall.SIGHUP, syscall.SIGHUP}, 129},
+		"nohup":  {"nohup", []syscall.Signal{syscall.SIGHUP, syscall.SIGTERM}, 143},
+		"quit":   {"env", []syscall.Signal{syscall.SIGQUIT}, 131},
+		"kill":   {"env", []syscall.Signal{syscall.SIGKILL}, -1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			path := filepath.Join(t.TempDir(), "file")
+			p := start(t, 1, exec.CommandContext(t.Context(), c.wrapper, "pureverbs", "cast", "--members", list, "--rank", "1", path))
+			testbed.Await(t, "the partial file", func() bool { return partialSize(p, path) == 0 })
+			for _, signal := range c.signals {
+				if err := p.cmd.Process.Signal(signal); !errors.Is(err, os.ErrProcessDone) {
+					expect.OK(t, err)
+				}
+			}
+			err := p.wait(t)
+			if left, _ := os.ReadDir(filepath.Dir(path)); len(left) > 0 || p.cmd.ProcessState.ExitCode() != c.status {
+				t.Errorf("it ends with %v, leaves %v, and prints %q", err, left, &p.output)
+			}
+		})
+	}
+}
+
 func TestCastLeavesNothingWhenTheRootDies(t *testing.T) {
 	if !*full {
 		t.Skip("it moves a whole piece of 8 MiB first; ask for it with -full")
@@ -58,14 +103,7 @@ func TestCastLeavesNothingWhenTheRootDies(t *testing.T) {
 		}
 		return os.Truncate(path, 256*mib)
 	})
-	testbed.Await(t, "a part of the copy", func() bool {
-		entries, _ := os.ReadDir(filepath.Dir(paths[1]))
-		if len(entries) == 0 {
-			return false
-		}
-		info, err := entries[0].Info()
-		return err == nil && info.Size() > 0
-	})
+	testbed.Await(t, "a part of the copy", func() bool { return partialSize(processes[1], paths[1]) > 0 })
 	if _, err := os.Stat(paths[1]); err == nil {
 		t.Error("the file appears before it is whole")
 	}

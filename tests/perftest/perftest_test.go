@@ -198,9 +198,18 @@ func TestFlagsAgainstStock(t *testing.T) {
 		{"send_bw -b -q 2 -n 12 -s 2K -r 8", "2048 24"},
 		{"send_bw -a -c UD -m 256 -n 6", "256 6"},
 		{"read_lat -e -n 6 -s 5000", "5000 6"},
+		{"write_lat -l 1 --iter 7 --siz=3 --retry_count 7 --use_old_post", "3 7"},
 		{"write_bw -D 1 -s 256 -t 4", "256"},
 	} {
 		bothRoles(t, c[0], c[1])
+	}
+}
+
+func TestOutputAgainstStock(t *testing.T) {
+	skipIfShort(t)
+	stockServer, client := startPair(t, stock, ours, "write_bw -n 12 --report_gbit --output bandwidth")
+	if got, want := client.wait(0), stockServer.wait(0); got != want || !regexp.MustCompile(`^\d+\.\d{6}\n$`).MatchString(got) {
+		t.Errorf("we print %q, and perftest prints the same figure as %q", got, want)
 	}
 }
 
