@@ -54,6 +54,9 @@ func (h host) Devices() ([]Device, error) {
 		}
 		dev.Driver = drivers[dev.DriverID].name
 		dev.PCI, dev.NUMANode = sysfsLocation(*dev)
+		for p := range dev.Ports {
+			dev.Ports[p].GUID = sysfsPortGUID(dev.Name, dev.Ports[p].Number)
+		}
 		// Only opening shows what device cgroups and security modules allow.
 		var fd int
 		if fd, dev.Node, dev.Err = h.openNode(*dev); dev.Err == nil {

@@ -20,6 +20,10 @@ func (host) Counters(Device, int) (map[string]uint64, error) { return nil, errNo
 func (host) WatchRemoval(Device, func()) (io.Closer, error)  { return nil, errNotLinux }
 func (host) Route(netip.Addr, int) (Route, error)            { return Route{}, errNotLinux }
 func (host) Interface(int) (Interface, error)                { return Interface{}, errNotLinux }
+func (host) Reach(netip.Addr, int, netip.Addr) Reach         { return NoRoute }
+func (host) Links() ([]Link, error)                          { return nil, errNotLinux }
+func (host) Addresses() ([]IPAddress, error)                 { return nil, nil }
+func (host) PKeys(Device, int) ([]uint16, error)             { return nil, errNotLinux }
 func (host) Memory() Memory                                  { return Memory{Physical: Unlimited, LockLimit: Unlimited} }
 func (host) AdviseHugePages([]byte)                          {}
 

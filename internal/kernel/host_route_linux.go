@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 
 	"github.com/vishvananda/netlink"
@@ -32,7 +33,7 @@ func (h host) route(peer netip.Addr, ifindex int) (Route, error) {
 			return route, err
 		}
 	}
-	source, err := socketSource(peer, ifindex)
+	source, err := socketSource(netip.Addr{}, ifindex, peer)
 	if err == nil && ifindex == 0 {
 		ifindex, err = h.interfaceWithGID(source)
 	}
@@ -91,13 +92,55 @@ func netlinkRoute(peer netip.Addr, ifindex int) (Route, error) {
 	return Route{Source: source.Unmap(), Ifindex: found.LinkIndex}, nil
 }
 
-// socketSource asks a UDP socket which source it would use. Nothing is sent.
-func socketSource(peer netip.Addr, ifindex int) (netip.Addr, error) {
-	const roceV2Port = 4791
-	family, to := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: peer.As16(), Port: roceV2Port, ZoneId: uint32(ifindex)})
-	if peer.Is4() {
-		family, to = unix.AF_INET, &unix.SockaddrInet4{Addr: peer.As4(), Port: roceV2Port}
+func (h host) Reach(source netip.Addr, ifindex int, peer netip.Addr) Reach {
+	if !h.noNetlink {
+		// Only the table's entry tells: IPv4 takes whatever has no route for a neighbour on the interface.
+		routes, err := netlink.RouteGetWithOptions(peer.AsSlice(), &netlink.RouteGetOptions{SrcAddr: source.AsSlice(), OifIndex: ifindex, FIBMatch: true})
+		if err == nil && len(routes) > 0 {
+			return reachOf(routes[0], ifindex)
+		}
+		if errors.Is(err, unix.ENETUNREACH) || errors.Is(err, unix.EHOSTUNREACH) || errors.Is(err, unix.EINVAL) {
+			return NoRoute
+		}
 	}
+	if chosen, err := socketSource(netip.Addr{}, 0, peer); err == nil && chosen == source {
+		return GatewayRoute
+	}
+	if _, err := socketSource(source, ifindex, peer); err == nil {
+		return DefaultRoute
+	}
+	return NoRoute
+}
+
+func reachOf(route netlink.Route, ifindex int) Reach {
+	// IPv6 answers with a route through another interface, if that is all it has.
+	through := route.LinkIndex == ifindex || slices.ContainsFunc(route.MultiPath, func(hop *netlink.NexthopInfo) bool { return hop.LinkIndex == ifindex })
+	length := 0
+	if route.Dst != nil {
+		length, _ = route.Dst.Mask.Size()
+	}
+	switch {
+	case !through, route.Type != unix.RTN_UNICAST && route.Type != unix.RTN_LOCAL:
+		return NoRoute
+	case length == 0:
+		return DefaultRoute
+	case route.Gw != nil || route.Via != nil || len(route.MultiPath) > 0:
+		return GatewayRoute
+	}
+	return OnLink
+}
+
+func socketAddress(addr netip.Addr, ifindex, port int) (family int, _ unix.Sockaddr) {
+	if addr.Is4() {
+		return unix.AF_INET, &unix.SockaddrInet4{Addr: addr.As4(), Port: port}
+	}
+	return unix.AF_INET6, &unix.SockaddrInet6{Addr: addr.As16(), Port: port, ZoneId: uint32(ifindex)}
+}
+
+// socketSource asks a UDP socket, bound to source and ifindex where they are set, which source it would use. Nothing is sent.
+func socketSource(source netip.Addr, ifindex int, peer netip.Addr) (netip.Addr, error) {
+	const roceV2Port = 4791
+	family, to := socketAddress(peer, ifindex, roceV2Port)
 	fd, err := unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return netip.Addr{}, err
@@ -105,6 +148,12 @@ func socketSource(peer netip.Addr, ifindex int) (netip.Addr, error) {
 	defer unix.Close(fd)
 	if ifindex != 0 {
 		if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, ifindex); err != nil {
+			return netip.Addr{}, err
+		}
+	}
+	if source.IsValid() {
+		_, from := socketAddress(source, ifindex, 0)
+		if err := unix.Bind(fd, from); err != nil {
 			return netip.Addr{}, err
 		}
 	}

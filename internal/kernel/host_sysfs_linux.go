@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -123,6 +124,15 @@ func sysfsPorts(device string) []Port {
 	return ports
 }
 
+// sysfsPortGUID returns the second half of an InfiniBand port's first GID, or 0.
+func sysfsPortGUID(device string, port int) uint64 {
+	if readText(sysfsPort(device, port), "link_layer") != "InfiniBand" {
+		return 0
+	}
+	gid, _ := parseGID(readText(sysfsPort(device, port), "gids/0"))
+	return binary.BigEndian.Uint64(gid[8:])
+}
+
 func sysfsNetdev(device string, port int) string {
 	if readText(sysfsPort(device, port), "link_layer") != "Ethernet" {
 		return ""
@@ -212,6 +222,23 @@ func (h host) GIDs(dev Device, port int) ([]abi.GIDEntry, error) {
 		entries = append(entries, entry)
 	}
 	return entries, nil
+}
+
+func (h host) PKeys(dev Device, port int) ([]uint16, error) {
+	name, err := h.currentName(dev)
+	if err != nil {
+		return nil, err
+	}
+	dir := filepath.Join(sysfsPort(name, port), "pkeys")
+	indices, err := numberedEntries(dir)
+	keys, used := make([]uint16, len(indices)), 0
+	for i := range keys {
+		const partitionMask = 0x7fff
+		if key, err := strconv.ParseUint(readText(dir, strconv.Itoa(i)), 0, 16); err == nil && key&partitionMask != 0 {
+			keys[i], used = uint16(key), i+1
+		}
+	}
+	return keys[:used], err
 }
 
 func (h host) Counters(dev Device, port int) (map[string]uint64, error) {

@@ -5,7 +5,6 @@ package kernel
 
 import (
 	"io"
-	"net/netip"
 
 	"github.com/pureverbs/pureverbs/abi"
 )
@@ -18,22 +17,20 @@ type System interface {
 	Open(Device) (File, error)
 	// GIDs reads a port's populated GID entries where the kernel has no method for it.
 	GIDs(dev Device, port int) ([]abi.GIDEntry, error)
+	// PKeys reads a port's partition keys, by index, up to the last that is in use.
+	PKeys(dev Device, port int) ([]uint16, error)
 	// Counters reads the port and hardware counters of a port.
 	Counters(dev Device, port int) (map[string]uint64, error)
 	// WatchRemoval calls removed, from a goroutine of its own, once somebody starts
 	// to remove dev. It is for drivers that send no event. Close the result to stop.
 	WatchRemoval(dev Device, removed func()) (io.Closer, error)
 
-	// Route returns the way to peer. A nonzero ifindex confines it to that interface.
-	Route(peer netip.Addr, ifindex int) (Route, error)
-	// Interface describes the network interface with the given index.
-	Interface(ifindex int) (Interface, error)
-
 	// Memory returns the limits on what the process can register.
 	Memory() Memory
 	// AdviseHugePages asks for huge pages behind b. It is only a hint.
 	AdviseHugePages(b []byte)
 
+	NetworkSystem
 	CMSystem
 }
 
@@ -64,19 +61,7 @@ type Port struct {
 	Active  bool
 	Netdev  string // empty if there is none, or it is in another namespace
 	Ifindex int
-}
-
-// A Route is the kernel's choice for reaching an address.
-type Route struct {
-	Source  netip.Addr // without a zone
-	Ifindex int        // for one of the machine's own addresses, the interface that has it
-}
-
-// An Interface is a network interface.
-type Interface struct {
-	Name string
-	MTU  int
-	Up   bool // administratively, and with a carrier
+	GUID    uint64 // of an InfiniBand port, or 0
 }
 
 // Unlimited is the value of a limit that does not apply.

@@ -24,6 +24,9 @@ func (id *cmID) setOption(option abi.UCMSetOption, value []byte) error {
 	switch {
 	case option.Level == abi.OptionIB && option.Optname == abi.OptionIBPath:
 		return id.setPath(value)
+	case option.Level == abi.OptionID && option.Optname == abi.OptionIDTOS && len(value) == 1:
+		id.path.TrafficClass = value[0]
+		return nil
 	case option.Level != abi.OptionID || option.Optname != abi.OptionIDAFOnly:
 		return syscall.ENOSYS
 	case option.Optlen != sizeOf[int32]() || id.state > cmBound:
@@ -143,7 +146,7 @@ func (id *cmID) resolveAddr(local, remote kernel.SockAddr) error {
 
 func (id *cmID) resolveRoute() error {
 	const hopLimit = 64
-	return id.takePath(abi.PathRec{MTU: abi.MTU4096, HopLimit: hopLimit})
+	return id.takePath(abi.PathRec{MTU: abi.MTU4096, PKey: abi.ToBE16(0xffff), HopLimit: hopLimit, TrafficClass: id.path.TrafficClass})
 }
 
 // setPath reads the fields of a PathRecord that show in a queue pair.
@@ -156,7 +159,7 @@ func (id *cmID) setPath(value []byte) error {
 	record := kernel.Bytes(&data.PathRec)
 	flow := binary.BigEndian.Uint32(record[flowOffset:])
 	return id.takePath(abi.PathRec{
-		FlowLabel: abi.ToBE32(flow >> 8 & 0xfffff), HopLimit: uint8(flow),
+		PKey: abi.ToBE16(0xffff), FlowLabel: abi.ToBE32(flow >> 8 & 0xfffff), HopLimit: uint8(flow),
 		TrafficClass: record[classOffset], SL: record[levelOffset] & 0xf, MTU: uint32(record[mtuOffset] & 0x3f),
 	})
 }

@@ -141,38 +141,6 @@ func (d *Device) gidTable() []abi.GIDEntry {
 // WatchRemoval never calls back, because Unplug sends an event.
 func (*Device) WatchRemoval(kernel.Device, func()) (io.Closer, error) { return io.NopCloser(nil), nil }
 
-// Route returns the device's own address of peer's family and scope, if peer is
-// a multicast group or belongs to the fabric.
-func (d *Device) Route(peer netip.Addr, confinedTo int) (kernel.Route, error) {
-	d.fabric.mu.Lock()
-	defer d.fabric.mu.Unlock()
-	source := d.sourceFor(peer)
-	if !source.IsValid() || confinedTo != 0 && confinedTo != ifindex {
-		return kernel.Route{}, syscall.ENETUNREACH
-	}
-	return kernel.Route{Source: source, Ifindex: ifindex}, nil
-}
-
-// sourceFor returns the address from which peer is reached, or none.
-func (d *Device) sourceFor(peer netip.Addr) netip.Addr {
-	linkLocal, own := d.gids[0], d.gids[1]
-	switch peer = plain(peer); {
-	case !peer.IsMulticast() && d.fabric.find(peer) == nil, peer.Is4() && !own.Is4():
-		return netip.Addr{}
-	case peer.Is4(), peer == own, own.Is6() && !peer.IsLinkLocalUnicast():
-		return own
-	}
-	return linkLocal
-}
-
-// Interface describes the machine's only network interface.
-func (*Device) Interface(index int) (kernel.Interface, error) {
-	if index != ifindex {
-		return kernel.Interface{}, syscall.ENODEV
-	}
-	return kernel.Interface{Name: netdev, MTU: netdevMTU, Up: true}, nil
-}
-
 // Memory returns the machine's limits.
 func (d *Device) Memory() kernel.Memory {
 	d.fabric.mu.Lock()
