@@ -1,6 +1,8 @@
 package uverbs
 
 import (
+	"time"
+
 	"github.com/pureverbs/pureverbs/internal/bridge"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/provider"
@@ -13,6 +15,13 @@ func init() {
 		OpenFor: openForPeer,
 		Kernel:  func(d *Device) (kernel.System, kernel.Device) { return d.kernel.System, d.kernel.Device },
 		Caps:    func(d *Device) *provider.Caps { return &d.caps },
+		AckTimeout: func(d *Device, suggested uint8) time.Duration {
+			timeout, _ := d.defaultTimers()
+			if d.caps.Software {
+				return timeout
+			}
+			return max(timeout, timeoutDuration(min(suggested, maxTimerCode)))
+		},
 		Locate: func(pd *PD, at, length uint64, write bool) (work.SGE, bool) {
 			return pd.regions.locate(at, length, write)
 		},

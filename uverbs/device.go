@@ -11,6 +11,7 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/internal/routing"
 )
 
 // A Device is an open RDMA device. It and all its objects stay alive until they
@@ -33,6 +34,7 @@ type Device struct {
 	// stranded holds memory that the kernel refused to deregister. It stays
 	// pinned until closing the device has made the kernel let go.
 	stranded []*registration
+	pkeys    map[int]routing.Partitions // by port
 }
 
 // openDevices keeps every open device reachable, and so its regions: the runtime

@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/routing"
 )
 
 // DeviceInfo describes a device without opening it.
@@ -59,11 +59,13 @@ func Devices() ([]DeviceInfo, error) {
 	return infos, nil
 }
 
-// Open opens the device with the given name, or the one on the network interface
-// with that name. For "" it opens the first usable device, an active one if it can.
+// Open opens the device with the given name, or the one that the network interface with that name leads to.
+// The interface may be IPoIB, a VLAN, a macvlan or a bond, under any of its names. For "" it opens the first
+// usable device. It prefers an active one, and among those one with an address in this network namespace.
 func Open(name string) (*Device, error) { return openByName(kernel.Host(), name) }
 
-// OpenFor opens the RoCE device on the network interface through which peer is reached.
+// OpenFor opens the device through which the IP address peer is reached, or which has that address. Rules
+// by source and VRFs count. An InfiniBand device is found through its IPoIB interface.
 func OpenFor(peer netip.Addr) (*Device, error) { return openForPeer(kernel.Host(), peer) }
 
 func openByName(system kernel.System, name string) (*Device, error) {
@@ -74,31 +76,47 @@ func openByName(system kernel.System, name string) (*Device, error) {
 	if name == "" {
 		return openFirst(system, devices)
 	}
-	index := slices.IndexFunc(devices, func(dev kernel.Device) bool { return dev.Name == name })
-	if index < 0 {
-		index = slices.IndexFunc(devices, func(dev kernel.Device) bool {
-			return slices.ContainsFunc(dev.Ports, func(port kernel.Port) bool { return port.Netdev == name })
-		})
+	if index := slices.IndexFunc(devices, func(dev kernel.Device) bool { return dev.Name == name }); index >= 0 {
+		return open(system, devices[index])
 	}
-	if index < 0 {
+	host, err := routing.Survey(system, devices)
+	if err != nil {
+		return nil, err
+	}
+	ports := host.Named(name)
+	if len(ports) == 0 {
 		return nil, fmt.Errorf("%w: none is named %q or sits on such an interface; choose from %s", ErrNoDevice, name, summarize(devices))
 	}
-	return open(system, devices[index])
+	return open(system, *ports[0].Device)
 }
 
 func openFirst(system kernel.System, devices []kernel.Device) (*Device, error) {
-	var errs []error
-	for _, active := range [...]bool{true, false} {
-		for _, dev := range devices {
-			if describe(dev).Active != active {
-				continue
-			}
-			device, err := open(system, dev)
-			if err == nil {
-				return device, nil
-			}
-			errs = append(errs, err)
+	var addrs []routing.Address
+	if len(devices) > 1 {
+		host, err := routing.Survey(system, devices)
+		if err != nil {
+			return nil, err
 		}
+		addrs = host.Addresses()
+	}
+	rank := func(dev kernel.Device) int {
+		addressed := slices.ContainsFunc(dev.Ports, func(p kernel.Port) bool { return p.GUID != 0 }) ||
+			slices.ContainsFunc(addrs, func(a routing.Address) bool { return a.Port.Device.Name == dev.Name && !a.Addr.IsLinkLocalUnicast() })
+		switch {
+		case !describe(dev).Active:
+			return 2
+		case !addressed:
+			return 1
+		}
+		return 0
+	}
+	var errs []error
+	for _, dev := range slices.SortedStableFunc(slices.Values(devices), func(a, b kernel.Device) int { return rank(a) - rank(b) }) {
+		device, err := open(system, dev)
+		if err == nil {
+			return device, nil
+		}
+		errs = append(errs, err)
 	}
 	return nil, fmt.Errorf("%w: %w", ErrNoDevice, errors.Join(errs...))
 }
@@ -111,30 +129,15 @@ func openForPeer(system kernel.System, peer netip.Addr) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	route, err := system.Route(peer.Unmap(), 0)
+	host, err := routing.Survey(system, devices)
 	if err != nil {
-		return nil, fmt.Errorf("%w: find the route to %v: %w", ErrNoDevice, peer, err)
+		return nil, err
 	}
-	for _, dev := range devices {
-		if slices.ContainsFunc(dev.Ports, func(port kernel.Port) bool { return port.Ifindex == route.Ifindex }) {
-			return open(system, dev)
-		}
+	local, err := host.Toward(peer)
+	if err != nil {
+		return nil, err
 	}
-	// A VLAN or a bond is no port's own interface, but its addresses are in the GID table.
-	// So are those of other network namespaces, whose interfaces have the same numbers.
-	for _, dev := range devices {
-		for _, port := range dev.Ports {
-			entries, _ := system.GIDs(dev, port.Number)
-			for _, entry := range entries {
-				if int(entry.NetdevIfindex) == route.Ifindex && gidAddr(entry.GID) == route.Source {
-					return open(system, dev)
-				}
-			}
-		}
-	}
-	netdev, _ := system.Interface(route.Ifindex)
-	return nil, fmt.Errorf("%w: %v is reached through %s, which has none; use an address that %s can reach, or run `pureverbs link add rxe9 %[3]s`",
-		ErrNoDevice, peer, netdev.Name, summarize(devices))
+	return open(system, *local.Port.Device)
 }
 
 // listSome returns at least one device, or an error that says how to get one.
@@ -151,13 +154,4 @@ func listSome(system kernel.System) ([]kernel.Device, error) {
 	return nil, fmt.Errorf("%w: the kernel lists none; load your adapter's driver (modprobe mlx5_ib); %s", ErrNoDevice, remedyAddRxe)
 }
 
-func summarize(devices []kernel.Device) string {
-	names := make([]string, len(devices))
-	for i, dev := range devices {
-		names[i] = dev.Name
-		if netdev := describe(dev).Netdev; netdev != "" {
-			names[i] += " (" + netdev + ")"
-		}
-	}
-	return strings.Join(names, ", ")
-}
+func summarize(devices []kernel.Device) string { return routing.Summarize(devices) }

@@ -105,6 +105,7 @@ func (d *Device) readEvents() {
 			return
 		case EventPortActive, EventPortDown, EventGIDChange, EventLIDChange, EventPKeyChange, EventSMChange, EventClientReregister:
 			event.Port = int(desc.Element)
+			d.forgetPartitions()
 		default:
 			d.events.mu.Lock()
 			s := d.events.subjects[desc.Element]

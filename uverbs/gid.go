@@ -6,10 +6,11 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/pureverbs/pureverbs/abi"
-	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/routing"
 )
 
 // GIDType is the wire protocol that goes with a GID.
@@ -83,9 +84,9 @@ func (d *Device) gids(port int) ([]GID, error) {
 
 // nameNetdevs leaves Netdev empty for an interface of another network namespace.
 func (d *Device) nameNetdevs(gids []GID) {
-	names := map[int]string{}
+	names, here := map[int]string{}, d.namespaceTest()
 	for i, gid := range gids {
-		if gid.Ifindex == 0 || !d.inThisNamespace(gid) {
+		if gid.Ifindex == 0 || !here(gid) {
 			continue
 		}
 		if _, known := names[gid.Ifindex]; !known {
@@ -96,17 +97,20 @@ func (d *Device) nameNetdevs(gids []GID) {
 	}
 }
 
-// inThisNamespace is needed because interface numbers repeat between namespaces. A
-// port's own interface is listed only if it is here; any other must have the address.
-func (d *Device) inThisNamespace(gid GID) bool {
-	if slices.ContainsFunc(d.kernel.Device.Ports, func(port kernel.Port) bool { return port.Netdev != "" && port.Ifindex == gid.Ifindex }) {
-		return true
+// namespaceTest returns a function that tells whether a GID's interface is in this network namespace, since
+// interface numbers repeat in others. A port's own interface is listed only if it is here; any other must have the address.
+func (d *Device) namespaceTest() func(GID) bool {
+	addresses := sync.OnceValues(d.kernel.System.Addresses)
+	return func(gid GID) bool {
+		if slices.ContainsFunc(d.kernel.Device.Ports, func(port kernel.Port) bool { return port.Netdev != "" && port.Ifindex == gid.Ifindex }) {
+			return true
+		}
+		addrs, _ := addresses() // without them, nothing shows it to be here
+		return gid.routingSource().Owned(addrs)
 	}
-	route, err := d.kernel.System.Route(gid.Addr, gid.Ifindex)
-	return err == nil && route.Source == gid.Addr
 }
 
-// selects reports whether g, as a source in a config, stands for an entry of the table.
+// selects reports whether g, as a source in a config, stands for an entry of the table. Netdev must have been turned into Ifindex.
 func (g GID) selects(entry GID) bool {
 	switch {
 	case g.Addr.IsValid() && plain(g.Addr) != entry.Addr, g.Type != 0 && g.Type != entry.Type:
@@ -114,7 +118,7 @@ func (g GID) selects(entry GID) bool {
 	case g.Ifindex != 0:
 		return g.Ifindex == entry.Ifindex
 	}
-	return g.Netdev == "" || g.Netdev == entry.Netdev
+	return g.Netdev == ""
 }
 
 func (d *Device) describeGIDs(gids ...GID) string {
@@ -129,77 +133,4 @@ func (d *Device) describeGIDs(gids ...GID) string {
 func gidAddr(raw [16]byte) netip.Addr { return netip.AddrFrom16(raw).Unmap() }
 
 // plain returns addr as a GID table holds it.
-func plain(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
-
-// preference orders GIDs from the one that most peers can reach: RoCE v2 is
-// routable, and IPv4 is what most RoCE networks use.
-func preference(a, b GID) int {
-	scope := func(g GID) int {
-		switch {
-		case g.Addr.Is4():
-			return 0
-		case !g.Addr.IsLinkLocalUnicast():
-			return 1
-		}
-		return 2
-	}
-	return cmp.Or(cmp.Compare(b.Type, a.Type), cmp.Compare(scope(a), scope(b)), cmp.Compare(a.Index, b.Index))
-}
-
-// chooseSource returns the entry of the port's present table that want selects.
-// Where want has no address, it takes the one on the route to peer, or without
-// a peer the most widely reachable.
-func (d *Device) chooseSource(port PortAttr, want GID, peer netip.Addr) (GID, error) {
-	if want.Index != 0 && !want.Addr.IsValid() {
-		return GID{}, fault.Invalid("Source has Index %d but no Addr, and an index selects nothing; pass that entry of Device.GIDs", want.Index)
-	}
-	all, err := d.gids(port.Number)
-	if err != nil {
-		return GID{}, err
-	}
-	if want.Ifindex == 0 && want.Netdev != "" {
-		d.nameNetdevs(all)
-	}
-	gids := slices.DeleteFunc(slices.Clone(all), func(g GID) bool { return !want.selects(g) })
-	slices.SortFunc(gids, preference)
-	switch {
-	case len(gids) == 0 && len(all) == 0:
-		return GID{}, fault.Invalid("port %d has no GID; bring its network interface up and give it an IP address", port.Number)
-	case len(gids) == 0:
-		return GID{}, fault.Invalid("port %d has no GID %v; it has %s", port.Number, want, d.describeGIDs(all...))
-	case !port.Ethernet || !peer.IsValid():
-		return gids[0], nil
-	}
-
-	peer = plain(peer)
-	usable := slices.DeleteFunc(slices.Clone(gids), func(g GID) bool { return g.Addr.Is4() != peer.Is4() })
-	if len(usable) == 0 {
-		return GID{}, fault.Invalid("the peer's GID %v cannot be reached from %s, of the other IP version; "+
-			"set QPConfig.Peer or Source so that both sides use the same, or add an address to the interface", peer, d.describeGIDs(gids...))
-	}
-	return d.onRoute(usable, peer), nil
-}
-
-// onRoute picks among GIDs of peer's IP version, which are in order of preference.
-func (d *Device) onRoute(gids []GID, peer netip.Addr) GID {
-	if !slices.ContainsFunc(gids, func(g GID) bool { return g.Addr != gids[0].Addr }) {
-		return gids[0]
-	}
-	onLink := func(addr netip.Addr) bool { return addr.IsLinkLocalUnicast() || addr.IsLinkLocalMulticast() }
-	matches := []func(GID) bool{func(g GID) bool { return g.Addr == peer }}
-	if !onLink(peer) {
-		// The best route may leave through another device; then any through this one will do.
-		for _, ifindex := range [...]int{0, gids[0].Ifindex} {
-			if route, err := d.kernel.System.Route(peer, ifindex); err == nil {
-				matches = append(matches, func(g GID) bool { return g.Addr == route.Source })
-			}
-		}
-	}
-	matches = append(matches, func(g GID) bool { return onLink(g.Addr) == onLink(peer) })
-	for _, match := range matches {
-		if i := slices.IndexFunc(gids, match); i >= 0 {
-			return gids[i]
-		}
-	}
-	return gids[0]
-}
+func plain(addr netip.Addr) netip.Addr { return routing.Plain(addr) }

@@ -23,6 +23,9 @@ type Path struct {
 	HopLimit     uint8  // 64 by default; on RoCE the kernel may put its route's in its place
 	ServiceLevel uint8  // 0 to 15 on InfiniBand; on RoCE the priority, 0 to 7
 
+	// PKey is the key of the InfiniBand partition, with or without its top bit. By default a queue pair
+	// stays in that of its InitAttr. An address handle ignores it, and RoCE has only 0xffff.
+	PKey uint16
 	// Global puts a routing header on InfiniBand packets even within the subnet. RoCE always has one.
 	Global bool
 	// SourcePathBits picks among the LIDs of an InfiniBand port that has several.
@@ -53,7 +56,7 @@ func (d *Device) newRoute(port PortAttr, want GID, remote Endpoint, path Path) (
 	}
 	peer := plain(remote.GID)
 	hasGID := peer.IsValid() && !peer.IsUnspecified()
-	global := port.Ethernet || port.needsHeader || path.Global || remote.LID == 0 || peer.IsMulticast()
+	global := port.Ethernet || port.NeedsGRH || path.Global || remote.LID == 0 || peer.IsMulticast()
 	switch {
 	case path.FlowLabel > maxFlowLabel:
 		return route{}, fault.Invalid("FlowLabel %#x has more than 20 bits", path.FlowLabel)
@@ -64,7 +67,7 @@ func (d *Device) newRoute(port PortAttr, want GID, remote Endpoint, path Path) (
 	case global && !hasGID:
 		return route{}, fault.Invalid("the remote endpoint has no GID, which RoCE and routed InfiniBand need; have the peer choose one")
 	}
-	source, err := d.chooseSource(port, want, peer)
+	source, err := d.chooseSource(port, want, remote.GID)
 	if err != nil {
 		return route{}, err
 	}

@@ -44,8 +44,7 @@ type PortAttr struct {
 	Gbps       float64 // data rate of all lanes together, or 0 if unknown
 	LID        uint16  // InfiniBand only
 	PKeys      int     // entries in the partition key table
-
-	needsHeader bool
+	NeedsGRH   bool    // whether every InfiniBand packet needs a routing header, and so the peer's GID
 }
 
 var (
@@ -83,7 +82,7 @@ func (d *Device) port(number int) (PortAttr, error) {
 		Number: number, State: PortState(base.State), Ethernet: base.LinkLayer == abi.LinkLayerEthernet,
 		MTU: mtuBytes(base.ActiveMTU), MaxMTU: mtuBytes(base.MaxMTU), MaxMessage: base.MaxMsgSz,
 		Gbps: laneGbps[cmp.Or(resp.ActiveSpeedEx, uint32(base.ActiveSpeed))] * lanes[base.ActiveWidth],
-		LID:  base.LID, PKeys: int(base.PKeyTblLen), needsHeader: base.Flags&abi.QPFGRHRequired != 0,
+		LID:  base.LID, PKeys: int(base.PKeyTblLen), NeedsGRH: base.Flags&abi.QPFGRHRequired != 0,
 	}, nil
 }
 

@@ -39,6 +39,7 @@ type QP struct {
 	// source is the local address. Once settled, a peer may know it, so it must not change.
 	source    GID
 	settled   bool
+	mtu       int // of source
 	peerReads int
 	groups    map[multicastGroup]struct{}
 	replies   replyCache

@@ -47,12 +47,13 @@ type QPConfig struct {
 
 	// Port is the port to use; by default the first active one.
 	Port int
-	// Source selects the local address. By default it is the one on the route to
-	// Peer. Without a Peer it is the one on the route to the endpoint that is
-	// connected to, unless Endpoint has been called before and had to choose:
-	// RoCE v2 before v1, and IPv4 before global IPv6 before link-local.
+	// Source selects the local address. By default it is the one on the route to Peer. Without such a
+	// route it is the one on the route to the endpoint that is connected to, unless Endpoint has been
+	// called before and had to choose: an address of this network namespace, RoCE v2 before v1, and
+	// IPv4 before IPv6, with link-local addresses last.
 	Source GID
-	// Peer is the address of the other side, if that is known beforehand.
+	// Peer is an address of the other side, if one is known beforehand. It is ignored unless a route
+	// from the port leads to it, so it may be the address of a management connection.
 	Peer netip.Addr
 
 	// Windows allows requests that bind and invalidate windows. It enlarges the send ring of mlx5.

@@ -8,6 +8,7 @@ import (
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/internal/routing"
 )
 
 // ReceiveAttr holds the settings of StateReadyToReceive. A UD queue pair has none,
@@ -36,9 +37,10 @@ type SendAttr struct {
 	// PSN is the first packet sequence number; by default as Endpoint says.
 	PSN *uint32
 	// AckTimeout is the wait for an acknowledgement. It is rounded up to 4.096 µs times
-	// a power of two, and is 268 ms by default. A negative one waits for ever.
+	// a power of two. It is 2.1 s by default, and 268 ms on Soft-RoCE. A negative one waits for ever.
 	AckTimeout time.Duration
-	// Retries is how often a packet is sent again after AckTimeout; 6 by default. rxe takes 7 as RetryForever.
+	// Retries is how often a packet is sent again after AckTimeout; 7 by default.
+	// Soft-RoCE takes 7 as RetryForever, so there the default is 6.
 	Retries Retries
 	// RNRRetries is how often a send is tried again if the peer has no receive posted; RetryForever by default.
 	RNRRetries Retries
@@ -69,7 +71,7 @@ func (q *QP) Endpoint() Endpoint {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.settled = q.source.Addr.IsValid()
-	endpoint := Endpoint{GID: q.source.Addr, LID: q.port.LID, QPN: q.number, PSN: q.psn, QKey: q.init.QKey, MTU: q.port.MTU}
+	endpoint := Endpoint{GID: q.source.Addr, LID: q.port.LID, QPN: q.number, PSN: q.psn, QKey: q.init.QKey, MTU: q.mtu}
 	if q.config.Transport == RC {
 		endpoint.MaxReads = min(defaultMaxReads, q.node.device.attr.MaxReadsServed)
 	}
@@ -141,13 +143,9 @@ func (q *QP) toReadyToReceive(attr ReceiveAttr) error {
 	if remote.QPN == 0 {
 		return fault.Invalid("the remote endpoint has no QPN; pass the peer's QP.Endpoint")
 	}
-	mtu, err := mtuCode(cmp.Or(attr.MTU, min(q.port.MTU, cmp.Or(remote.MTU, q.port.MTU))))
-	if err != nil {
-		return err
-	}
 	m := modification{
-		AttrMask: abi.QPAttrAV | abi.QPAttrPathMTU | abi.QPAttrDestQPN | abi.QPAttrRQPSN,
-		PathMTU:  mtu, DestQPNum: remote.QPN, RQPSN: remote.PSN,
+		AttrMask:  abi.QPAttrAV | abi.QPAttrPathMTU | abi.QPAttrDestQPN | abi.QPAttrRQPSN,
+		DestQPNum: remote.QPN, RQPSN: remote.PSN,
 	}
 	if q.config.Transport == RC {
 		reads, err := withinLimit("MaxReads", attr.MaxReads, defaultMaxReads, d.attr.MaxReadsServed)
@@ -159,12 +157,25 @@ func (q *QP) toReadyToReceive(attr ReceiveAttr) error {
 	want := q.config.Source
 	if q.settled {
 		want.Addr, want.Type = q.source.Addr, q.source.Type
+		if routing.NeedsZone(want.Addr) { // a VLAN shares it with the interface beneath
+			want.Ifindex = q.source.Ifindex
+		}
 	}
 	if attr.Source.Addr.IsValid() {
 		want = attr.Source
 	}
 	route, err := d.newRoute(q.port, want, remote, attr.Path)
 	if err != nil {
+		return err
+	}
+	most := d.sourceMTU(q.port, route.source)
+	if m.PathMTU, err = mtuCode(cmp.Or(attr.MTU, min(most, cmp.Or(remote.MTU, most)))); err != nil {
+		return err
+	}
+	if attr.MTU > most && most < q.port.MTU {
+		return fault.Invalid("MTU is %d, but the interface of %s takes packets of %d bytes; lower it, or raise the interface's", attr.MTU, d.describeGIDs(route.source), most)
+	}
+	if err := q.enterPartition(attr.Path.PKey); err != nil {
 		return err
 	}
 	m.Dest = route.qpDest()
@@ -174,7 +185,7 @@ func (q *QP) toReadyToReceive(attr ReceiveAttr) error {
 		return d.explainRoute(err, route)
 	}
 	q.connection.Store(&connection{route, remote.QPN})
-	q.source, q.settled, q.peerReads = route.source, true, remote.MaxReads
+	q.source, q.mtu, q.settled, q.peerReads = route.source, most, true, remote.MaxReads
 	return nil
 }
 
@@ -204,11 +215,22 @@ func (q *QP) sendModification(attr SendAttr, peerReads int) (modification, error
 	}
 	m.AttrMask |= abi.QPAttrTimeout | abi.QPAttrRetryCnt | abi.QPAttrRNRRetry | abi.QPAttrMaxQPRdAtomic
 	reads, readsErr := withinLimit("MaxReads", attr.MaxReads, max(peerReads, 1), q.node.device.attr.MaxReadsIssued)
-	timeout, timeoutErr := timeoutCode(attr.AckTimeout)
+	defaultTimeout, defaultRetries := q.node.device.defaultTimers()
+	timeout, timeoutErr := timeoutCode(cmp.Or(attr.AckTimeout, defaultTimeout))
 	retries, retriesErr := attr.Retries.code("Retries", defaultRetries)
 	rnrRetries, rnrErr := attr.RNRRetries.code("RNRRetries", RetryForever)
 	m.MaxRdAtomic, m.Timeout, m.RetryCnt, m.RNRRetry = uint8(reads), timeout, retries, rnrRetries
 	return m, errors.Join(readsErr, timeoutErr, retriesErr, rnrErr)
+}
+
+// defaultTimers returns how long a packet is sent again. Hardware gets the 17 s that the kernel's connection
+// manager gives RoCE at most, so that a connection outlasts a reroute or a storm of pause frames. Software
+// gets 2 s, since it drops packets whenever its host is busy, and each loss stalls it for one timeout.
+func (d *Device) defaultTimers() (time.Duration, Retries) {
+	if d.caps.Software {
+		return timeoutDuration(16), 6
+	}
+	return timeoutDuration(19), 7
 }
 
 func (q *QP) toReadyToSend(m modification) error {
@@ -227,7 +249,7 @@ func (q *QP) toReadyToSend(m modification) error {
 func (q *QP) maxMessage() uint32 {
 	switch {
 	case q.config.Transport == UD:
-		return uint32(q.port.MTU)
+		return uint32(q.mtu)
 	case q.node.device.caps.Software: // Linux 6.1 states 8 MiB, and has no such limit
 		return provider.MaxMessage
 	}

@@ -40,7 +40,7 @@ func (q *QP) Query() (attr QPAttr, err error) {
 		d.nameNetdevs(sources)
 		attr.Source, attr.Port, attr.PKeyIndex, attr.PSN = sources[0], int(resp.PortNum), int(resp.PKeyIndex), resp.SQPSN
 		if q.config.Transport == UD {
-			attr.QKey, attr.MTU = resp.QKey, q.port.MTU
+			attr.QKey, attr.MTU = resp.QKey, q.mtu
 			return nil
 		}
 		attr.Deny = q.servable() &^ Access(resp.QPAccessFlags)
@@ -48,6 +48,10 @@ func (q *QP) Query() (attr QPAttr, err error) {
 			return nil
 		}
 		attr.MTU, attr.Path = mtuBytes(resp.PathMTU), pathOf(resp.Dest)
+		attr.Path.PKey = d.pkey(q.port, attr.PKeyIndex)
+		if c := q.connection.Load(); c != nil && q.port.Ethernet { // mlx5 does not report the priority
+			attr.Path.ServiceLevel = c.attr.SL
+		}
 		attr.Remote = Endpoint{QPN: resp.DestQPNum, PSN: resp.RQPSN}
 		if attr.Path.Global {
 			attr.Remote.GID = gidAddr(resp.Dest.DGID)

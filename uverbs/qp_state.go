@@ -43,10 +43,14 @@ const DefaultQKey = 0x11111111
 type InitAttr struct {
 	_ struct{}
 
-	Port      int    // by default that of the QPConfig
-	PKeyIndex int    // the partition, as an index into the port's table
-	Deny      Access // remote rights to refuse even where a region grants them
-	QKey      uint32 // UD only: the key that a datagram must carry; DefaultQKey by default
+	Port int    // by default that of the QPConfig
+	Deny Access // remote rights to refuse even where a region grants them
+	QKey uint32 // UD only: the key that a datagram must carry; DefaultQKey by default
+
+	// PKey or PKeyIndex selects the InfiniBand partition, by its key or by its index in Device.PKeys. With both
+	// zero it is the first partition of which the port is a full member. To insist on entry 0, give its key.
+	PKey      uint16
+	PKeyIndex int
 }
 
 // UpdateAttr holds the settings that can change while a queue pair runs. Zero fields stay as they are.
@@ -124,16 +128,16 @@ func (q *QP) toInit(attr InitAttr) error {
 	if err != nil {
 		return err
 	}
-	if attr.PKeyIndex < 0 || attr.PKeyIndex >= max(port.PKeys, 1) {
-		return fault.Invalid("PKeyIndex is %d, but the port has %d partition keys", attr.PKeyIndex, port.PKeys)
-	}
-	// A port without addresses is no error yet, unless one was asked for.
-	source, err := d.chooseSource(port, q.config.Source, q.config.Peer)
-	chosen := q.config.Source.Addr.IsValid() || q.config.Peer.IsValid()
-	if err != nil && (chosen || q.config.Source != GID{} || !errors.Is(err, ErrInvalid)) {
+	partition, err := d.partitionIndex(port, attr)
+	if err != nil {
 		return err
 	}
-	m := modification{AttrMask: abi.QPAttrPort | abi.QPAttrPKeyIndex, PortNum: uint8(port.Number), PKeyIndex: uint16(attr.PKeyIndex)}
+	// A port without addresses is no error yet, unless one was asked for.
+	source, routed, err := d.guessSource(port, q.config.Source, q.config.Peer)
+	if err != nil && (q.config.Peer.IsValid() || q.config.Source != GID{} || !errors.Is(err, ErrInvalid)) {
+		return err
+	}
+	m := modification{AttrMask: abi.QPAttrPort | abi.QPAttrPKeyIndex, PortNum: uint8(port.Number), PKeyIndex: uint16(partition)}
 	if q.config.Transport == UD {
 		attr.QKey = cmp.Or(attr.QKey, DefaultQKey)
 		err = setQKey(&m, attr.QKey)
@@ -148,9 +152,9 @@ func (q *QP) toInit(attr InitAttr) error {
 		return err
 	}
 	if !q.settled || port.Number != q.port.Number {
-		q.source, q.settled = source, chosen
+		q.source, q.settled = source, routed || q.config.Source.Addr.IsValid()
 	}
-	q.init, q.port = attr, port
+	q.init, q.port, q.mtu = attr, port, d.sourceMTU(port, q.source)
 	return nil
 }
 
@@ -324,7 +328,8 @@ func (q *QP) refreshAddress() {
 	if port, err := d.port(q.port.Number); err == nil {
 		q.port = port
 	}
-	if source, err := d.chooseSource(q.port, q.config.Source, q.config.Peer); err == nil {
+	if source, _, err := d.guessSource(q.port, q.config.Source, q.config.Peer); err == nil {
 		q.source = source
 	}
+	q.mtu = d.sourceMTU(q.port, q.source)
 }

@@ -17,8 +17,6 @@ const (
 	NoRetries Retries = -1
 	// RetryForever never gives up. For transport retries, hardware takes it as 7.
 	RetryForever Retries = 7
-
-	defaultRetries Retries = 6
 )
 
 func (r Retries) code(field string, fallback Retries) (uint8, error) {
@@ -46,10 +44,7 @@ func mtuCode(bytes int) (uint8, error) {
 	return 0, fault.Invalid("MTU is %d, but must be 256, 512, 1024, 2048 or 4096", bytes)
 }
 
-const (
-	timeoutUnit        = 4096 * time.Nanosecond
-	defaultTimeoutCode = 16
-)
+const timeoutUnit = 4096 * time.Nanosecond
 
 // maxTimerCode is the largest of the integers that stand for a timer in libibverbs.
 const maxTimerCode = 31
@@ -67,8 +62,6 @@ func timeoutDuration(code uint8) time.Duration {
 
 func timeoutCode(timeout time.Duration) (uint8, error) {
 	switch {
-	case timeout == 0:
-		return defaultTimeoutCode, nil
 	case timeout < 0:
 		return 0, nil
 	case timeout <= maxTimerCode:

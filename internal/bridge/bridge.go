@@ -9,6 +9,7 @@ package bridge
 
 import (
 	"net/netip"
+	"time"
 
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/provider"
@@ -25,6 +26,8 @@ type Hooks[Device, PD, CQ, QP any] struct {
 	Kernel func(*Device) (kernel.System, kernel.Device)
 	// Caps returns what a device's provider says of it.
 	Caps func(*Device) *provider.Caps
+	// AckTimeout returns the default timeout of a connection whose path calls for the encoded one.
+	AckTimeout func(device *Device, suggested uint8) time.Duration
 
 	// Locate returns the SGE for a range of memory if it lies within one open region
 	// of the PD, which must allow local writes if write is set. A slice as the

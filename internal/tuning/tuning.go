@@ -72,7 +72,7 @@ func PathOr(p, fallback uverbs.Path) uverbs.Path {
 	return uverbs.Path{
 		TrafficClass: cmp.Or(p.TrafficClass, fallback.TrafficClass), ServiceLevel: cmp.Or(p.ServiceLevel, fallback.ServiceLevel),
 		FlowLabel: cmp.Or(p.FlowLabel, fallback.FlowLabel), HopLimit: cmp.Or(p.HopLimit, fallback.HopLimit), Global: p.Global || fallback.Global,
-		SourcePathBits: cmp.Or(p.SourcePathBits, fallback.SourcePathBits), MaxGbps: cmp.Or(p.MaxGbps, fallback.MaxGbps),
+		PKey: cmp.Or(p.PKey, fallback.PKey), SourcePathBits: cmp.Or(p.SourcePathBits, fallback.SourcePathBits), MaxGbps: cmp.Or(p.MaxGbps, fallback.MaxGbps),
 	}
 }
 

@@ -130,6 +130,11 @@ func (c container) Route(netip.Addr, int) (kernel.Route, error) {
 	return kernel.Route{Source: netip.MustParseAddr("172.17.0.2"), Ifindex: devices[0].Ports[0].Ifindex}, nil
 }
 
+func (c container) Addresses() ([]kernel.IPAddress, error) {
+	route, err := c.Route(netip.Addr{}, 0)
+	return []kernel.IPAddress{{Prefix: netip.PrefixFrom(route.Source, 16), Ifindex: route.Ifindex}}, err
+}
+
 func TestInterfaceNumberOfAnotherNamespaceMeansNothingInProcess(t *testing.T) {
 	node := testbed.InProcess(t, 1)[0]
 	for _, gid := range must(node.Device.GIDs(0))(t) {
