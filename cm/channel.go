@@ -9,6 +9,7 @@ import (
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/handshake"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -27,7 +28,7 @@ type channel struct {
 
 // A user is a Conn or a Listener. The channel's goroutine calls it, so it must not wait for anybody.
 type user interface {
-	handle(*abi.UCMEventResp)
+	handle(*channel, *abi.UCMEventResp)
 	abort(cause error)
 }
 
@@ -131,9 +132,9 @@ func (ch *channel) dispatch() {
 		u := ch.users[event.UID]
 		registry.Unlock()
 		if u != nil {
-			u.handle(&event)
+			u.handle(ch, &event)
 		} else if event.Event == abi.CMEventConnectRequest {
-			ch.refuse(event.ID)
+			ch.refuse(event.ID, reasonClosed)
 		}
 	}
 }
@@ -150,8 +151,17 @@ func (ch *channel) abortAll(cause error) {
 }
 
 // refuse rejects a request that no Conn was made for.
-func (ch *channel) refuse(number uint32) {
-	_ = kernel.CMID{File: ch.file, Number: number}.Destroy() // fails only if closing the channel has done it
+func (ch *channel) refuse(number uint32, reason string) {
+	id := kernel.CMID{File: ch.file, Number: number}
+	explainRefusal(id, reason)
+	_ = id.Destroy() // fails only if closing the channel has done it
+}
+
+const reasonClosed = "the listener has closed"
+
+// explainRefusal rejects a request, which the kernel would do without a reason once its identifier is destroyed.
+func explainRefusal(id kernel.CMID, reason string) {
+	_ = id.Reject(handshake.AppendRejection(nil, reason, MaxRejectData)) // fails if it is answered already, or the peer has given up
 }
 
 // device lists the devices only once for each, because that opens every one of them.

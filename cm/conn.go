@@ -12,6 +12,7 @@ import (
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -74,7 +75,7 @@ func (c *Conn) describe(device *kernel.Device) (err error) {
 		return err
 	}
 	local, remote := c.route.Local, c.route.Remote
-	if needsZone(local.Addr) || needsZone(remote.Addr) {
+	if routing.NeedsZone(local.Addr) || routing.NeedsZone(remote.Addr) {
 		scope := max(local.Scope, remote.Scope)
 		if scope == 0 {
 			scope = scopeOf(ch.system, c.device, c.route)
@@ -88,7 +89,7 @@ func (c *Conn) describe(device *kernel.Device) (err error) {
 // source returns the address that a Conn from Resolve connects from, with the scope that the kernel may leave out.
 func (c *Conn) source() kernel.SockAddr {
 	local := c.route.Local
-	if needsZone(local.Addr) {
+	if routing.NeedsZone(local.Addr) {
 		local.Scope = max(local.Scope, c.route.Remote.Scope)
 	}
 	return local
@@ -166,6 +167,7 @@ func (c *Conn) Disconnect() error {
 func (c *Conn) Close() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.refuse("the listener closed the request without an answer")
 	c.end(uverbs.ErrClosed)
 	if err := c.seat.vacate(); err != nil {
 		return fmt.Errorf("close the connection with %v: %w", c.remote, err)
@@ -187,8 +189,20 @@ func (c *Conn) end(cause error) {
 
 // finish ends the connection in the kernel too, which answers a peer's disconnect. It expects the lock to be held.
 func (c *Conn) finish(cause error) {
+	if c.phase == accepting {
+		c.refuse("the listener could not complete the connection: " + cause.Error())
+	} else {
+		c.refuse(cause.Error())
+	}
 	c.end(cause)
 	_ = c.seat.vacate() // the cause matters more
+}
+
+// refuse tells the dialer why a request that is not yet established ends. It expects the lock to be held.
+func (c *Conn) refuse(reason string) {
+	if c.cause == nil && (c.phase == requested || c.phase == accepting) {
+		explainRefusal(c.seat.id, reason)
+	}
 }
 
 // fail finishes the connection and returns the first reason for it.
@@ -201,7 +215,7 @@ func (c *Conn) fail(cause error) error {
 
 func (c *Conn) abort(cause error) { _ = c.fail(cause) }
 
-func (c *Conn) handle(event *abi.UCMEventResp) {
+func (c *Conn) handle(_ *channel, event *abi.UCMEventResp) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if event.UID != c.seat.uid {

@@ -141,7 +141,7 @@ func TestRejectedAndRefused(t *testing.T) {
 	client = resolve(t, a.Device, listener.Addr().String())
 	connected = client.start(ctx, cm.Params{})
 	expect.OK(t, next(t, b.Device, listener).Close())
-	expect.Error(t, <-connected, uverbs.ErrRejected, "no reason")
+	expect.Error(t, <-connected, uverbs.ErrRejected, "closed the request without an answer")
 
 	expect.OK(t, listener.Close())
 	client = resolve(t, a.Device, listener.Addr().String())

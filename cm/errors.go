@@ -10,7 +10,9 @@ import (
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/handshake"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -23,15 +25,19 @@ type RejectError struct {
 	_ struct{}
 
 	// Data is what the listener passed to Reject, padded with zeros to MaxRejectData bytes.
+	// Where this package rejects by itself, Data holds its reason, which Error shows.
 	Data []byte
 }
 
 // Error shows the data, quoted and without its padding.
 func (e *RejectError) Error() string {
+	if reason, ours := handshake.ParseRejection(e.Data); ours {
+		return fmt.Sprintf("%v by the listener: %q", uverbs.ErrRejected, reason)
+	}
 	if data := bytes.TrimRight(e.Data, "\x00"); len(data) > 0 {
 		return fmt.Sprintf("%v by the listener: %q", uverbs.ErrRejected, data)
 	}
-	return fmt.Sprintf("%v with no reason given: the listener refused it or closed, has a full backlog, or listens on another address", uverbs.ErrRejected)
+	return fmt.Sprintf("%v with no reason given: the listener has that port only on another address or IP version, or gave none", uverbs.ErrRejected)
 }
 
 // Unwrap returns uverbs.ErrRejected.
@@ -98,7 +104,7 @@ func withOrigin(err error, system kernel.System, source, peer kernel.SockAddr) e
 	if !source.Addr.IsValid() || source.Addr.IsUnspecified() {
 		source = peer // the route to either has the source and its interface
 	}
-	if !needsZone(source.Addr) {
+	if !routing.NeedsZone(source.Addr) {
 		source.Scope = 0
 	}
 	route, routeErr := system.Route(source.Addr, source.Scope)
@@ -118,7 +124,7 @@ func explainUnresolved(err error) error {
 		return nil
 	case errors.Is(err, syscall.ENODEV):
 		return fmt.Errorf("%w (%w): the route to that address leaves through an interface that has none; "+
-			"use the peer's address on an RDMA network, or add a device with `pureverbs link add`", uverbs.ErrNoDevice, err)
+			"use the peer's address on an RDMA network", uverbs.ErrNoDevice, err)
 	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.ENODATA):
 		return fmt.Errorf("%w: nobody answers for that address on the link; check that the peer is up and can be pinged", err)
 	}

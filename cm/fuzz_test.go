@@ -9,6 +9,7 @@ import (
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/internal/sim"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -20,7 +21,7 @@ func FuzzAddress(f *testing.F) {
 	}
 	system := new(sim.Device)
 	f.Fuzz(func(t *testing.T, text string) {
-		host, port, err := splitAddress(text)
+		host, port, err := routing.SplitAddress(text)
 		addr, notLiteral := netip.ParseAddr(host)
 		var sock kernel.SockAddr
 		if notLiteral == nil {
@@ -33,7 +34,7 @@ func FuzzAddress(f *testing.F) {
 			return
 		}
 		want := addr.WithZone("").Unmap()
-		if needsZone(want) {
+		if routing.NeedsZone(want) {
 			want = want.WithZone("eth0")
 		}
 		if got := addrPort(system, kernel.DecodeSockAddr(sock.Encode())); got != netip.AddrPortFrom(want, port) {

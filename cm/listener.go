@@ -6,11 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -26,7 +28,7 @@ type Listener struct {
 	done  chan struct{}
 
 	mu        sync.Mutex
-	seat      seat
+	seats     []*seat // one, unless an iWARP device is in the way of a wildcard
 	requests  []*Conn
 	cause     error
 	stopWatch context.CancelFunc
@@ -34,7 +36,8 @@ type Listener struct {
 
 // Listen listens on addr, which is "host:port". With no host, or "[::]", it listens
 // on every IPv4 and IPv6 address, and with "0.0.0.0" on every IPv4 address. For
-// port 0 the kernel picks one, which Addr reports.
+// port 0 the kernel picks one, which Addr reports. The host's own name counts as no
+// host if it has only a loopback address here, as on Debian.
 //
 // With a Config.Device, requests that arrive through any other are rejected.
 func Listen(addr string, config Config) (*Listener, error) {
@@ -49,17 +52,13 @@ func listen(addr string, config *Config) (*Listener, error) {
 	if config.Backlog < 0 {
 		return nil, fault.Invalid("Backlog is %d, but must not be negative", config.Backlog)
 	}
-	host, port, err := splitAddress(addr)
-	if err != nil {
-		return nil, err
-	}
-	addrs, err := lookUp(context.Background(), host)
+	target, err := routing.LookUp(context.Background(), addr)
 	if err != nil {
 		return nil, err
 	}
 	var errs []error
-	for _, addr := range addrs {
-		l, err := listenOne(addr, port, config)
+	for _, addr := range target.ListenAddrs() {
+		l, err := listenOne(addr, target.Port, config)
 		if err == nil {
 			return l, nil
 		}
@@ -81,10 +80,8 @@ func listenOne(addr netip.Addr, port uint16, config *Config) (*Listener, error) 
 	l := &Listener{device: device, backlog: cmp.Or(config.Backlog, defaultBacklog), ready: make(chan struct{}, 1), done: make(chan struct{})}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if err := l.seat.take(system, l); err != nil {
-		return nil, err
-	}
-	if err = l.start(local); err == nil && device != nil && local.Addr.IsUnspecified() {
+	err = l.start(system, local)
+	if err == nil && device != nil && local.Addr.IsUnspecified() {
 		err = l.watch(config.Device)
 	}
 	if err != nil {
@@ -93,50 +90,13 @@ func listenOne(addr netip.Addr, port uint16, config *Config) (*Listener, error) 
 	return l, nil
 }
 
-func (l *Listener) start(local kernel.SockAddr) error {
-	system, id := l.seat.channel.system, l.seat.id
-	if local.Addr == netip.IPv6Unspecified() {
-		if err := id.AllowIPv4(); err != nil {
-			return err
-		}
-	}
-	if err := bind(system, id, local); err != nil {
-		return err
-	}
-	route, err := id.Route()
-	if err != nil {
-		return err
-	}
-	if l.device != nil && !local.Addr.IsUnspecified() && !route.Device.Matches(*l.device) {
-		return wrongDevice(local.Addr, l.device)
-	}
-	l.addr = addrPort(system, route.Local)
-	return id.Listen()
-}
-
-// watch ends the listener when its device is lost, of which the kernel does not tell a wildcard.
-func (l *Listener) watch(device *uverbs.Device) error {
-	var ctx context.Context
-	ctx, l.stopWatch = context.WithCancel(context.Background())
-	events := device.Events(ctx)
-	go func() {
-		for event := range events {
-			if event.Type == uverbs.EventDeviceLost {
-				l.abort(errDeviceRemoved)
-			}
-		}
-	}()
-	_, err := device.Port(0) // fails if the event has come and gone
-	return err
-}
-
 // Addr returns the address and port that the listener has.
 func (l *Listener) Addr() netip.AddrPort { return l.addr }
 
 // Next waits for the next request, to be answered with Accept, Reject or Close. The
 // peer waits about a minute for that. Until Accept, the kernel does not say if it gives up.
 //
-// An error is ctx's, or else final: the listener is closed, or has lost its device or address.
+// An error is ctx's, or else final: the listener is closed, or has lost its device.
 func (l *Listener) Next(ctx context.Context) (*Conn, error) {
 	for {
 		c, err := l.pop(ctx)
@@ -178,20 +138,47 @@ func (l *Listener) signal() {
 	}
 }
 
-func (l *Listener) handle(event *abi.UCMEventResp) {
-	if event.Event != abi.CMEventConnectRequest {
-		if err := failure(event); err != nil {
-			l.abort(err)
-		}
-		return
-	}
+func (l *Listener) handle(ch *channel, event *abi.UCMEventResp) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	ch := l.seat.channel
+	// A change of the link-layer address, as when a bond fails over, is only advice: requests still arrive.
+	switch event.Event {
+	case abi.CMEventConnectRequest:
+		l.queue(ch, event)
+	case abi.CMEventDeviceRemoval:
+		l.loseSeat(event.UID)
+	}
+}
+
+// loseSeat gives up an identifier whose device is being removed. The lock is held.
+func (l *Listener) loseSeat(uid uint64) {
+	switch i := slices.IndexFunc(l.seats, func(s *seat) bool { return s.uid == uid }); {
+	case i < 0:
+	case len(l.seats) == 1:
+		_ = l.end(errDeviceRemoved) // the cause matters more
+	default:
+		_ = l.seats[i].vacate() // the kernel has let go of it
+		l.seats = slices.Delete(l.seats, i, i+1)
+	}
+}
+
+// queue keeps a request for Next, or rejects it. The lock is held.
+func (l *Listener) queue(ch *channel, event *abi.UCMEventResp) {
 	id := kernel.CMID{File: ch.file, Number: event.ID}
 	route, err := id.Route()
-	if err != nil || l.cause != nil || len(l.requests) == l.backlog || l.device != nil && !route.Device.Matches(*l.device) {
-		ch.refuse(event.ID)
+	var refusal string
+	switch {
+	case err != nil:
+		refusal = "the listener could not read the request: " + err.Error()
+	case l.cause != nil:
+		refusal = reasonClosed
+	case len(l.requests) == l.backlog:
+		refusal = fmt.Sprintf("the listener's backlog of %d requests is full; try again later", l.backlog)
+	case l.device != nil && !route.Device.Matches(*l.device):
+		refusal = l.elsewhere(ch, route)
+	}
+	if refusal != "" {
+		ch.refuse(event.ID, refusal)
 		return
 	}
 	c := newConn(requested)
@@ -231,8 +218,12 @@ func (l *Listener) end(cause error) error {
 		l.stopWatch()
 	}
 	for _, c := range l.requests {
-		c.abort(cause)
+		c.abort(fault.Explain(cause, "%s", reasonClosed))
 	}
 	l.requests = nil
-	return l.seat.vacate()
+	var errs []error
+	for _, s := range l.seats {
+		errs = append(errs, s.vacate())
+	}
+	return errors.Join(errs...)
 }

@@ -26,7 +26,8 @@ type Params struct {
 	// QP holds for this side's queue pair, whatever the peer or the kernel suggests, except
 	// that the lower of the two sides' MTU and MaxReads wins. MaxReads counts each way, and is
 	// 16 by default, or the device's limit. Zero fields of Path are the kernel's choice, and for
-	// Accept that is the TrafficClass, ServiceLevel and FlowLabel of the peer's Connect.
+	// Accept that is the TrafficClass, ServiceLevel and FlowLabel of the peer's Connect. On RoCE
+	// a TrafficClass selects the ServiceLevel, unless that is set too, by the interface's priority map.
 	QP uverbs.ConnectConfig
 }
 

@@ -11,7 +11,9 @@ import (
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/internal/tuning"
+	"github.com/pureverbs/pureverbs/uverbs"
 )
 
 // A request dictates the MTU of both sides, and the answer has no field for another. Nor can a
@@ -34,9 +36,48 @@ func smallerMTU(event *abi.UCMEventResp, present uint32) uint32 {
 	return 0
 }
 
+// largestMTU returns the most bytes in a packet at the connection's local address, whose interface may have less than the port.
+func (s *setup) largestMTU() int {
+	var source uverbs.GID
+	if s.ethernet {
+		source.Addr = s.LocalAddr().Addr()
+	}
+	_, mtu, err := s.qp.PD().Device().Source(s.route.Port, source, netip.Addr{})
+	if err != nil { // the address has gone, which the next step reports
+		mtu = mtuBytes(s.route.Path.MTU)
+	}
+	return tuning.Smaller(mtu, s.params.QP.MTU)
+}
+
+// choosePriority gives a traffic class of Params the VLAN priority that the kernel's own option would.
+func (s *setup) choosePriority(ctx context.Context) error {
+	marks := &s.params.QP.Path
+	if !s.ethernet || marks.TrafficClass == 0 || marks.ServiceLevel != 0 {
+		return nil
+	}
+	system, local := s.seat.channel.system, s.LocalAddr().Addr()
+	zone, _ := routing.ZoneIndex(system, local.Zone()) // only a link-local address has one
+	path, err := routing.KernelPath(ctx, system, kernel.PathQuery{
+		Source: routing.Plain(local), Peer: routing.Plain(s.remote.Addr()), Ifindex: zone, TrafficClass: marks.TrafficClass,
+	})
+	if err != nil {
+		return fmt.Errorf("find the priority of traffic class %d: %w", marks.TrafficClass, err)
+	}
+	marks.ServiceLevel, s.classed = path.SL, true
+	return nil
+}
+
+// level returns the service level of the connection, for which the kernel suggests another.
+func (s *setup) level(suggested uint8) uint8 {
+	if s.classed {
+		return s.params.QP.Path.ServiceLevel
+	}
+	return cmp.Or(s.params.QP.Path.ServiceLevel, suggested)
+}
+
 // checkMTU rejects a request whose packets are too large for this side.
 func (s *setup) checkMTU() error {
-	asked, most := mtuBytes(s.route.Path.MTU), tuning.Smaller(s.qp.Endpoint().MTU, s.params.QP.MTU)
+	asked, most := mtuBytes(s.route.Path.MTU), s.largestMTU()
 	if asked <= most {
 		return nil
 	}
@@ -50,9 +91,9 @@ func (s *setup) checkMTU() error {
 // wantedPath returns the kernel's path with the settings of Params that a request carries.
 func (s *setup) wantedPath() abi.PathRec {
 	path, marks := s.route.Path, s.params.QP.Path
-	path.TrafficClass, path.SL = cmp.Or(marks.TrafficClass, path.TrafficClass), cmp.Or(marks.ServiceLevel, path.SL)
+	path.TrafficClass, path.SL = cmp.Or(marks.TrafficClass, path.TrafficClass), s.level(path.SL)
 	path.FlowLabel = cmp.Or(abi.ToBE32(marks.FlowLabel), path.FlowLabel)
-	for most := tuning.Smaller(s.qp.Endpoint().MTU, s.params.QP.MTU); path.MTU > abi.MTU256 && mtuBytes(path.MTU) > most; {
+	for most := s.largestMTU(); path.MTU > abi.MTU256 && mtuBytes(path.MTU) > most; {
 		path.MTU--
 	}
 	return path

@@ -5,13 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
-	"syscall"
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
-	"github.com/pureverbs/pureverbs/uverbs"
+	"github.com/pureverbs/pureverbs/internal/routing"
 )
 
 // resolveTimeout is how long the kernel asks for the neighbour, and then for the path.
@@ -32,17 +30,14 @@ func Resolve(ctx context.Context, addr string, config Config) (*Conn, error) {
 }
 
 func resolve(ctx context.Context, addr string, config *Config) (*Conn, error) {
-	host, port, err := splitAddress(addr)
+	target, err := routing.LookUp(ctx, addr)
 	if err != nil {
 		return nil, err
 	}
-	if port == 0 {
+	if target.Port == 0 {
 		return nil, fault.Invalid("nothing listens on port 0; pass the port that Listener.Addr reports")
 	}
-	peers, err := lookUp(ctx, host)
-	if err != nil {
-		return nil, err
-	}
+	peers, port := target.Addrs, target.Port
 	var errs []error
 	for _, peer := range peers {
 		if err := ctx.Err(); err != nil {
@@ -126,69 +121,4 @@ func (c *Conn) findRoute(ctx context.Context, local, remote kernel.SockAddr, ask
 		})
 	}
 	return route, err
-}
-
-// source returns the address to bind to, or none if the kernel may choose.
-func (config *Config) source(remote kernel.SockAddr) (kernel.SockAddr, error) {
-	system, device := config.machine()
-	addr, port := config.LocalAddr.Addr().Unmap(), config.LocalAddr.Port()
-	if addr.IsValid() && !addr.IsUnspecified() {
-		if addr.Is4() != remote.Addr.Is4() || addr.IsLoopback() {
-			return kernel.SockAddr{}, fault.Invalid("LocalAddr %v cannot reach %v; use a device's address of the same IP version", addr, remote.Addr)
-		}
-		return sockAddr(system, addr, port)
-	}
-	if device != nil {
-		own, err := deviceAddresses(system, *device, config.Device)
-		if err != nil {
-			return kernel.SockAddr{}, err
-		}
-		if len(own) > 0 {
-			local, found := sourceAmong(system, own, remote)
-			if !found {
-				return local, fault.Explain(syscall.ENETUNREACH, "%s has no address of the IP version and scope of %v; add one to its interface, or use another device",
-					device.Name, addrPort(system, remote).Addr())
-			}
-			local.Port = port
-			return local, nil
-		}
-	}
-	switch {
-	case port == 0:
-		return kernel.SockAddr{}, nil
-	case remote.Addr.Is4():
-		return kernel.SockAddr{Addr: netip.IPv4Unspecified(), Port: port}, nil
-	}
-	return kernel.SockAddr{Addr: netip.IPv6Unspecified(), Port: port}, nil
-}
-
-// thisMachine returns an address of a local device, IPv4 if there is one.
-func (config *Config) thisMachine(port uint16) (kernel.SockAddr, error) {
-	system, device := config.machine()
-	if addr := config.LocalAddr.Addr().Unmap(); addr.IsValid() && !addr.IsUnspecified() {
-		return sockAddr(system, addr, port)
-	}
-	devices, err := system.Devices()
-	if err != nil {
-		return kernel.SockAddr{}, err
-	}
-	var own []kernel.SockAddr
-	for _, dev := range devices {
-		usable := dev.Err == nil && slices.ContainsFunc(dev.Ports, func(p kernel.Port) bool { return p.Active })
-		if device == nil && usable || device != nil && (kernel.DeviceKey{Index: dev.Index, GUID: dev.GUID}).Matches(*device) {
-			addrs, _ := deviceAddresses(system, dev, config.Device) // another device may do
-			own = append(own, addrs...)
-		}
-	}
-	for _, fits := range [...]func(netip.Addr) bool{netip.Addr.Is4, netip.Addr.IsGlobalUnicast, needsZone} {
-		if i := slices.IndexFunc(own, func(a kernel.SockAddr) bool { return fits(a.Addr) }); i >= 0 {
-			a := own[i]
-			if a.Port = port; !needsZone(a.Addr) {
-				a.Scope = 0
-			}
-			return a, nil
-		}
-	}
-	return kernel.SockAddr{}, fmt.Errorf("%w: RDMA has no loopback interface, and no active RoCE device has an IP address; "+
-		"dial the address of an RDMA interface, or add a device with `pureverbs link add`", uverbs.ErrNoDevice)
 }

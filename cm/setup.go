@@ -10,7 +10,9 @@ import (
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/handshake"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/internal/tuning"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -18,11 +20,13 @@ import (
 // A setup is a Connect or an Accept in progress.
 type setup struct {
 	*Conn
-	qp      *uverbs.QP
-	params  *Params
-	initial uverbs.QPAttr
-	reads   int
-	moved   bool // whether qp has left StateInit, with the Conn not yet answering for it
+	qp       *uverbs.QP
+	params   *Params
+	initial  uverbs.QPAttr
+	reads    int
+	ethernet bool
+	classed  bool // whether the service level of params follows from its traffic class, and so counts even if it is 0
+	moved    bool // whether qp has left StateInit, with the Conn not yet answering for it
 }
 
 // begin checks the arguments, and then claims the Conn.
@@ -45,16 +49,21 @@ func (c *Conn) begin(ctx context.Context, from, to phase, qp *uverbs.QP, params 
 	if err := params.check(maxData, limits); err != nil {
 		return nil, err
 	}
-	if level := params.QP.Path.ServiceLevel; level > maxPriority {
-		if port, err := qp.PD().Device().Port(c.route.Port); err != nil || port.Ethernet {
-			return nil, cmp.Or(err, fault.Invalid("ServiceLevel is %d, but the highest on RoCE is %d", level, maxPriority))
-		}
+	port, err := qp.PD().Device().Port(c.route.Port)
+	if err != nil {
+		return nil, err
+	}
+	if level := params.QP.Path.ServiceLevel; level > maxPriority && port.Ethernet {
+		return nil, fault.Exceeded("ServiceLevel", int(level), maxPriority, "ServiceLevel is %d, but the highest on RoCE is %d", level, maxPriority)
+	}
+	if key, has := params.QP.Path.PKey, c.route.Path.PKey.Host(); key != 0 && !routing.SamePartition(key, has) {
+		return nil, fault.Invalid("PKey is %#04x, but the address %v is in the partition %#04x; use an address of an IPoIB interface in that partition", key, c.LocalAddr().Addr(), has)
 	}
 	if err := ctx.Err(); err != nil {
 		return nil, c.fail(err)
 	}
 	reads := cmp.Or(params.QP.MaxReads, min(defaultMaxReads, limits.MaxReadsIssued, limits.MaxReadsServed))
-	return &setup{Conn: c, qp: qp, params: params, initial: initial, reads: reads}, c.command(func(kernel.CMID) error {
+	return &setup{Conn: c, qp: qp, params: params, initial: initial, reads: reads, ethernet: port.Ethernet}, c.command(func(kernel.CMID) error {
 		err := c.expect(from)
 		if err == nil {
 			c.phase = to
@@ -92,6 +101,9 @@ func (s *setup) conclude(err error) error {
 
 func (s *setup) connect(ctx context.Context) error {
 	if err := s.place(); err != nil {
+		return err
+	}
+	if err := s.choosePriority(ctx); err != nil {
 		return err
 	}
 	for path := s.wantedPath(); path.MTU != 0; {
@@ -132,6 +144,9 @@ func (s *setup) accept(ctx context.Context) error {
 	if err := s.place(); err != nil {
 		return err
 	}
+	if err := s.choosePriority(ctx); err != nil {
+		return err
+	}
 	if err := s.checkMTU(); err != nil {
 		return err
 	}
@@ -143,6 +158,7 @@ func (s *setup) accept(ctx context.Context) error {
 	if err := s.handOver(func(id kernel.CMID) error { return id.Accept(s.seat.uid, answer) }); err != nil {
 		return err
 	}
+	handshake.Answered(ctx)
 	return s.await(ctx, "the peer did not confirm; check that its program is running")
 }
 
@@ -178,11 +194,15 @@ func (s *setup) place() error {
 	if err != nil || s.initial.Port == s.route.Port && s.initial.PKeyIndex == int(attr.PKeyIndex) {
 		return err
 	}
-	return s.qp.Init(uverbs.InitAttr{Port: s.route.Port, PKeyIndex: int(attr.PKeyIndex), Deny: s.initial.Deny})
+	placed := uverbs.InitAttr{Port: s.route.Port, PKeyIndex: int(attr.PKeyIndex), Deny: s.initial.Deny}
+	if placed.PKeyIndex == 0 && !s.ethernet { // which would stand for the default partition
+		placed.PKey = s.route.Path.PKey.Host()
+	}
+	return s.qp.Init(placed)
 }
 
-// bringUp takes the path and the sequence numbers from the kernel, and the timers
-// from Params. It returns the peer's offer, cut down to this side's limits.
+// bringUp takes the path and the sequence numbers from the kernel, and the timers from
+// Params, or else at least the kernel's. It returns the peer's offer, cut down to this side's limits.
 func (s *setup) bringUp() (agreed offer, err error) {
 	var receive, send abi.QPAttr
 	err = s.exchange(func(id kernel.CMID) (err error) {
@@ -205,7 +225,8 @@ func (s *setup) bringUp() (agreed offer, err error) {
 	}
 	p := &s.params.QP
 	return agreed, s.qp.ReadyToSend(uverbs.SendAttr{
-		PSN: &send.SQPSN, AckTimeout: p.AckTimeout, Retries: p.Retries, RNRRetries: p.RNRRetries, MaxReads: max(agreed.readsIssued, 1),
+		PSN: &send.SQPSN, AckTimeout: cmp.Or(p.AckTimeout, verbs.AckTimeout(s.qp.PD().Device(), send.Timeout)),
+		Retries: p.Retries, RNRRetries: p.RNRRetries, MaxReads: max(agreed.readsIssued, 1),
 	})
 }
 
@@ -215,7 +236,7 @@ func (s *setup) receiveAttr(suggested *abi.QPAttr) (uverbs.ReceiveAttr, error) {
 	attr := uverbs.ReceiveAttr{
 		Remote: uverbs.Endpoint{LID: ah.DLID, QPN: suggested.DestQPNum, PSN: suggested.RQPSN & sequenceMask},
 		Path: tuning.PathOr(s.params.QP.Path, uverbs.Path{
-			ServiceLevel: ah.SL, SourcePathBits: ah.SrcPathBits, MaxGbps: kernel.RateGbps(ah.StaticRate),
+			ServiceLevel: s.level(ah.SL), SourcePathBits: ah.SrcPathBits, MaxGbps: kernel.RateGbps(ah.StaticRate),
 			Global: ah.IsGlobal != 0, TrafficClass: ah.GRH.TrafficClass, FlowLabel: ah.GRH.FlowLabel, HopLimit: ah.GRH.HopLimit,
 		}),
 		MTU:      mtuBytes(suggested.PathMTU),
