@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -16,9 +17,15 @@ import (
 	"github.com/pureverbs/pureverbs/internal/testbed"
 	"github.com/pureverbs/pureverbs/qp"
 	"github.com/pureverbs/pureverbs/uverbs"
+	"github.com/pureverbs/pureverbs/work"
 )
 
-// A network is connections on one device, whose two ends share a Domain, as the queue pairs of write_bench.c share a CQ.
+const (
+	messageSize = 8
+	warmUp      = 320 // writes, which go round every ring more than once
+)
+
+// A network is connections on one device, whose two ends share a Domain, as the queue pairs of request_bench.c share a CQ.
 type network struct {
 	config   qp.Config
 	listener *qp.Listener
@@ -63,14 +70,14 @@ func (c interrupting) Err() error {
 
 // timeWrites returns the nanoseconds for each blocking write, with the goroutines going round conns. They
 // run from the start of the warm-up until after the last timed write, as the goroutines of a server would.
-func (n *network) timeWrites(t testing.TB, conns []*qp.Conn, goroutines int, l load) float64 {
+func (n *network) timeWrites(t testing.TB, conns []*qp.Conn, goroutines, writes int) float64 {
 	ctx, remote, source := t.Context(), n.target.Remote(), testbed.Pattern(messageSize, 1)
 	var (
 		writers    sync.WaitGroup
 		written    atomic.Int64
 		start, end time.Time
 	)
-	first, last := int64(l.warmUp), int64(l.warmUp+l.messages)
+	first, last := int64(warmUp), int64(warmUp+writes)
 	settle()
 	for range goroutines {
 		writers.Go(func() {
@@ -97,23 +104,79 @@ func (n *network) timeWrites(t testing.TB, conns []*qp.Conn, goroutines int, l l
 	}
 	writers.Wait()
 	testbed.Check(t, n.target.Bytes(), 1)
-	return float64(end.Sub(start)) / float64(l.messages)
+	return float64(end.Sub(start)) / float64(writes)
 }
 
-// BenchmarkConn sets blocking writes of package qp against C with as many requests
-// outstanding as there are goroutines, and a doorbell for each.
-func BenchmarkConn(b *testing.B) {
-	for _, goroutines := range []int{1, depth} {
-		b.Run(fmt.Sprintf("goroutines=%d", goroutines), func(b *testing.B) {
-			node, l := testbed.One(b), load{batch: 1, inline: true, window: goroutines, warmUp: warmUp, messages: messages}
-			n := newNetwork(b, node, 0)
-			n.growTo(b, 2)
-			if goroutines > 1 {
-				l.messages = longRun // many batches
-			}
-			compare(b, node, l, func() float64 { return n.timeWrites(b, n.conns[:1], goroutines, l) })
-		})
+// A connSide makes the writes of a plan as blocking calls.
+type connSide struct {
+	ctx    context.Context
+	conn   *qp.Conn
+	target *uverbs.MR
+	writes []connWrite
+}
+
+type connWrite struct {
+	remote work.Remote
+	source []byte
+	at     int // in the target
+}
+
+func newConnSide(t testing.TB, node *testbed.Node, p *plan, _ bool) side {
+	n := newNetwork(t, node, 0)
+	n.growTo(t, 2)
+	size, _ := p.offsets(p.slots)
+	target, err := n.config.Domain.PD().Alloc(size, uverbs.RemoteWrite)
+	expect.OK(t, err)
+	c := &connSide{ctx: t.Context(), conn: n.conns[0], target: target}
+	for _, r := range p.requests() {
+		if r.op != work.OpWrite {
+			t.Fatalf("the benchmark has no blocking form of a %v", r.op)
+		}
+		_, at := p.offsets(r.slot)
+		c.writes = append(c.writes, connWrite{target.Remote().Slice(at, at+r.size), testbed.Pattern(r.size, uint64(r.slot)), at})
 	}
+	return c
+}
+
+func (c *connSide) lap() error {
+	for i := range c.writes {
+		w := &c.writes[i]
+		if err := c.conn.Write(c.ctx, w.remote, w.source); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *connSide) finish(t testing.TB, _ int) {
+	for slot, w := range c.writes {
+		testbed.Check(t, c.target.Bytes()[w.at:][:len(w.source)], uint64(slot))
+	}
+	expect.OK(t, c.conn.Close())
+}
+
+// BenchmarkCrowd sets the blocking writes of 64 goroutines against C's lone write. Their cost depends
+// on how the scheduler interleaves them, so it is a mean over many time slices, and has no record.
+func BenchmarkCrowd(b *testing.B) {
+	const goroutines, writes = 64, 8000
+	node := testbed.One(b)
+	n := newNetwork(b, node, 0)
+	n.growTo(b, 2)
+	var each []float64
+	for b.Loop() {
+		each = append(each, n.timeWrites(b, n.conns[:1], goroutines, writes))
+	}
+	p := blockingWrite.load.plan(0)
+	inC := fastest(startTwin(b, node).run(b, p)).least() / float64(p.slots)
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(median(each), "Go-ns/msg")
+	b.ReportMetric(inC, "C-ns/msg")
+	b.ReportMetric(median(each)/inC, "Go/C")
+}
+
+func median(values []float64) float64 {
+	sorted := slices.Sorted(slices.Values(values))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }
 
 // BenchmarkScale goes round ever more connections, and reports costs relative to the first step's.
@@ -121,8 +184,8 @@ func BenchmarkConn(b *testing.B) {
 func BenchmarkScale(b *testing.B) {
 	n := newNetwork(b, testbed.One(b), -1)
 	n.growTo(b, 2)
-	l := load{warmUp: warmUp, messages: 2000}
-	one := n.timeWrites(b, n.conns[:1], 1, l)
+	const writes = 2000
+	one := n.timeWrites(b, n.conns[:1], 1, writes)
 	var firstSetUp float64
 	for _, count := range []int{20, 200, 2000} {
 		setUp := n.growTo(b, count)
@@ -132,7 +195,7 @@ func BenchmarkScale(b *testing.B) {
 		b.Run(fmt.Sprintf("connections=%d", count), func(b *testing.B) {
 			var each []float64
 			for b.Loop() {
-				each = append(each, n.timeWrites(b, n.conns, 1, l))
+				each = append(each, n.timeWrites(b, n.conns, 1, writes))
 			}
 			b.ReportMetric(0, "ns/op")
 			b.ReportMetric(median(each), "ns/msg")
@@ -146,5 +209,5 @@ func BenchmarkScale(b *testing.B) {
 func TestBlockingWritesRun(t *testing.T) {
 	n := newNetwork(t, testbed.One(t), 0)
 	n.growTo(t, 2)
-	n.timeWrites(t, n.conns, 4, load{warmUp: 4, messages: 16})
+	n.timeWrites(t, n.conns, 4, 16)
 }

@@ -1,4 +1,10 @@
-// Package bench compares the library's speed with that of libibverbs, on the
-// same device in the same run. It needs the build tag "kernel". tests/measure runs
-// it, and docs/performance.md has the method and the figures.
+// Package bench compares the library's speed with that of libibverbs, on the same
+// device in the same run. docs/performance.md has the method and the figures.
+//
+// rows.go lists what is compared, and testdata records each row's counts. To count
+// the rows that match a pattern and judge them against the record:
+//
+//	go run ./tests/guest test --count-instructions --device mlx5 ./tests/bench -- -run Counts -rows 'UD|inline'
+//
+// The flag -record writes the record instead.
 package bench

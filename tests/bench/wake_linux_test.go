@@ -47,7 +47,7 @@ func timeWakes(b *testing.B, spin time.Duration, busy int) float64 {
 	expect.OK(b, err)
 	cq, err := device.NewCQ(uverbs.CQConfig{Spin: spin})
 	expect.OK(b, err)
-	queue := connectedPair(b, pd, uverbs.QPConfig{SendCQ: cq})
+	queue := newPair(b, pd, uverbs.QPConfig{SendCQ: cq}, false).sender
 
 	var (
 		running sync.WaitGroup
