@@ -57,7 +57,7 @@ type request struct {
 func (r *request) flagSet() *flag.FlagSet {
 	c := &r.config
 	flags := flag.NewFlagSet("guest", flag.ContinueOnError)
-	flags.StringVar(&c.Kernel, "kernel", "6.12", "kernel `series`: "+strings.Join(guest.Kernels(), ", ")+"; hosts take those of a comma-separated list in turn")
+	flags.StringVar(&c.Kernel, "kernel", "6.12", "kernel `series`: "+guest.Kernels+"; hosts take those of a comma-separated list in turn")
 	flags.IntVar(&c.Hosts, "hosts", 1, "`number` of separate guests, up to 4")
 	flags.IntVar(&c.Rails, "rails", 0, "`number` of networks with RDMA between the hosts: 1 or 2 (default 1)")
 	flags.StringVar(&c.Arch, "arch", "amd64", "CPU `architecture`: "+strings.Join(guest.Architectures(), " or "))

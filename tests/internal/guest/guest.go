@@ -28,7 +28,7 @@ var ErrTimeout = errors.New("timed out")
 
 // Config describes a guest. The zero value is Linux 6.12 on amd64 with two rxe devices.
 type Config struct {
-	Kernel            string        // one of Kernels; for a cluster, a comma-separated list that the hosts take in turn
+	Kernel            string        // a series of Linux, as in Kernels; for a cluster, a comma-separated list that the hosts take in turn
 	Hosts             int           // 2 to 4 for a cluster of separate guests
 	Rails             int           // a cluster's networks with RDMA: 1, the default, or 2
 	Arch              string        // one of Architectures
@@ -51,7 +51,7 @@ type Config struct {
 
 // complete fills in the defaults and refuses what no guest can be.
 func (c *Config) complete() error {
-	c.Kernel = cmp.Or(c.Kernel, kernelSeries[0])
+	c.Kernel = cmp.Or(strings.ToLower(c.Kernel), defaultSeries)
 	c.Arch = cmp.Or(strings.ToLower(c.Arch), hostArch)
 	c.Device = cmp.Or(strings.ToLower(c.Device), "rxe")
 	if c.isCluster() {
@@ -109,9 +109,13 @@ func splitList(list string) []string {
 func (c *Config) checkHosts() error {
 	const maxHosts, maxRails = 4, 2
 	series := c.series()
+	unknown := func(series string) bool {
+		_, known := suiteOf(series)
+		return !known
+	}
 	switch {
-	case len(series) == 0 || slices.ContainsFunc(series, func(s string) bool { return !slices.Contains(Kernels(), s) }):
-		return fmt.Errorf("no kernel %q: choose among %s", c.Kernel, strings.Join(Kernels(), ", "))
+	case len(series) == 0 || slices.ContainsFunc(series, unknown):
+		return fmt.Errorf("no kernel %q: choose %s", c.Kernel, Kernels)
 	case c.Hosts < 0 || c.Hosts > maxHosts:
 		return fmt.Errorf("a cluster has 2 to %d hosts, not %d", maxHosts, c.Hosts)
 	case len(series) > max(c.Hosts, 1):
@@ -133,6 +137,9 @@ func (c *Config) TestTags() []string {
 	tags := []string{kernelTestTag, cmp.Or(c.Device, "rxe")}
 	if c.isCluster() {
 		tags = append(tags, "cluster")
+	}
+	if c.Model.InfiniBand != nil {
+		tags = append(tags, "infiniband")
 	}
 	return tags
 }

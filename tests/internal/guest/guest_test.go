@@ -52,19 +52,19 @@ func TestVerdict(t *testing.T) {
 
 func TestConfigRefusals(t *testing.T) {
 	for want, config := range map[string]Config{
-		"choose among 6.12, 6.1": {Kernel: "6.1,5.4", Hosts: 2},
-		"2 to 4 hosts":           {Hosts: 5},
-		"as many hosts":          {Kernel: "6.12,6.1"},
-		"rails need a cluster":   {Rails: 2},
-		"1 or 2 rails":           {Hosts: 2, Rails: 3},
-		"the device rxe, not":    {Hosts: 2, Device: "mlx5"},
-		"counted on one host":    {Hosts: 2, CountInstructions: true},
-		"choose amd64 or arm64":  {Arch: "riscv64"},
-		"QEMU lacks for arm64":   {Arch: "ARM64", Device: "mlx5"},
-		"no device":              {Device: "efa"},
-		"at least 256":           {MemoryMiB: 2},
-		"on one CPU":             {CountInstructions: true, CPUs: 2},
-		"at least two CPUs":      {NUMA: true, CPUs: 1},
+		"choose 6.12, 6.1":      {Kernel: "6.1,5.4", Hosts: 2},
+		"2 to 4 hosts":          {Hosts: 5},
+		"as many hosts":         {Kernel: "6.12,6.1"},
+		"rails need a cluster":  {Rails: 2},
+		"1 or 2 rails":          {Hosts: 2, Rails: 3},
+		"the device rxe, not":   {Hosts: 2, Device: "mlx5"},
+		"counted on one host":   {Hosts: 2, CountInstructions: true},
+		"choose amd64 or arm64": {Arch: "riscv64"},
+		"QEMU lacks for arm64":  {Arch: "ARM64", Device: "mlx5"},
+		"no device":             {Device: "efa"},
+		"at least 256":          {MemoryMiB: 2},
+		"on one CPU":            {CountInstructions: true, CPUs: 2},
+		"at least two CPUs":     {NUMA: true, CPUs: 1},
 	} {
 		if err := config.complete(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)

@@ -16,6 +16,9 @@ import (
 // the user-space side of the RDMA stack.
 var baseModules = []string{"virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "rdma_ucm"}
 
+// checksumModule is what rxe asks the crypto API for, in the kernels that have it.
+const checksumModule = "crc32_generic"
+
 // initScript is the guest's first process. It assembles the root file system,
 // then hands over to the job's main script.
 const initScript = `#!/busybox sh
@@ -96,6 +99,9 @@ func staticBusyBox(root string) ([]byte, error) {
 
 // moduleFiles lists the files of modules and of their dependencies, in the order to load them.
 func (k *kernel) moduleFiles(ctx context.Context, modules []string) ([]string, error) {
+	if found, _ := filepath.Glob(filepath.Join(k.modulesDir(), "*", "kernel", "crypto", checksumModule+".ko*")); found == nil {
+		modules = slices.DeleteFunc(slices.Clone(modules), func(name string) bool { return name == checksumModule })
+	}
 	args := append([]string{"-C", os.DevNull, "-d", k.dir, "-S", k.release, "--show-depends", "-a"}, modules...)
 	out, err := output(hostCommand(ctx, "", "modprobe", args...))
 	if err != nil {

@@ -8,14 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 )
-
-// kernelSeries lists the kernels that a guest can run, the default first.
-var kernelSeries = []string{"6.12", "6.1"}
-
-// Kernels lists the series of Linux that a guest can run, the default first.
-func Kernels() []string { return kernelSeries }
 
 // A kernel is one of Debian's kernel packages, unpacked but not installed.
 type kernel struct {
@@ -45,27 +38,20 @@ func (k *kernel) readRelease() error {
 	return nil
 }
 
-// kernelPackage names the package with Debian's current kernel of a series.
-func kernelPackage(ctx context.Context, debian archive, series, arch string) (string, error) {
-	out, err := debian.run(ctx, "apt-cache", "depends", "linux-image-"+series+"-"+arch, "linux-image-"+arch)
-	name := regexp.MustCompile(`linux-image-` + regexp.QuoteMeta(series) + `\.\S+-` + arch).Find(out)
-	if name == nil {
-		return "", errors.Join(errors.New("apt knows no such kernel: its sources must reach Debian 12's archive and security updates"), err)
-	}
-	return string(name), nil
-}
-
 func fetchKernel(ctx context.Context, series, arch, dir string) error {
 	debian, err := openArchive(ctx, dir+".apt", arch)
+	if suite, _ := suiteOf(series); err == nil && suite != hostSuite {
+		err = debian.switchTo(ctx, suite)
+	}
 	if err != nil {
 		return err
 	}
-	name, err := kernelPackage(ctx, debian, series, arch)
+	names, err := kernelPackages(ctx, debian, series, arch)
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(os.Stderr, "guest: fetching %s (only the first time)\n", name)
-	if err := debian.unpack(ctx, dir, "download", name); err != nil {
+	fmt.Fprintf(os.Stderr, "guest: fetching %s (only the first time)\n", names[0])
+	if err := debian.unpack(ctx, dir, append([]string{"download"}, names...)...); err != nil {
 		return err
 	}
 	if exists(filepath.Join(dir, "usr", "lib", "modules")) {
@@ -81,6 +67,9 @@ func fetchKernel(ctx context.Context, series, arch, dir string) error {
 		return err
 	}
 	packaged := filepath.Join(dir, "boot", "vmlinuz-"+k.release)
+	if !exists(packaged) { // recent packages keep it beside the modules
+		packaged = filepath.Join(k.modulesDir(), k.release, "vmlinuz")
+	}
 	if arch == "amd64" {
 		return k.extractImage(ctx, packaged)
 	}

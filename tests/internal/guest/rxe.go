@@ -46,7 +46,7 @@ await port_ready rxe1
 // rxeReadyFunction defines "port_ready DEVICE".
 const rxeReadyFunction = `port_ready() { read -r state </sys/class/infiniband/$1/ports/1/state && [ "$state" = "4: ACTIVE" ]; }`
 
-var rxeModules = []string{"crc32_generic", "rdma_rxe"}
+var rxeModules = []string{checksumModule, "rdma_rxe"}
 
 func startRXE(Config) (*machine, error) { //nolint:unparam // the signature of every machine
 	return &machine{
