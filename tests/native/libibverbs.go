@@ -18,6 +18,8 @@ import (
 	"syscall"
 	"testing/fstest"
 	"unsafe"
+
+	"github.com/pureverbs/pureverbs/work"
 )
 
 // A cPlayer is a queue pair of libibverbs, driven by a loop in C.
@@ -53,10 +55,14 @@ func openC(m *machine, w workload, calls cCalls) (cPlayer, error) {
 		return cPlayer{}, fmt.Errorf("libibverbs has no provider for %s; install ibverbs-providers", w.driver)
 	}
 	p := cPlayer{peer: (*C.struct_peer)(C.calloc(1, C.sizeof_struct_peer)), machine: m}
+	maxSGE, maxInline := w.limits()
 	p.peer.plan = C.struct_plan{
-		kind:  map[kind]C.enum_kind{kindWrite: C.KIND_WRITE, kindSend: C.KIND_SEND, kindRecv: C.KIND_RECV}[w.kind],
-		batch: C.int(w.batch), depth: lapRequests, max_inline: maxInline, length: C.uint32_t(w.length()),
-		remote_key: remoteKey, remote_address: remoteAddress,
+		op: map[work.Op]C.enum_op{
+			work.OpWrite: C.OP_WRITE, work.OpRead: C.OP_READ, work.OpFetchAdd: C.OP_FETCH_ADD, work.OpSend: C.OP_SEND, work.OpRecv: C.OP_RECV,
+		}[w.op],
+		length: C.uint32_t(w.length), sges: C.int(w.sges), batch: C.int(w.batch), completions: C.int(w.completions()),
+		depth: lapRequests, max_sge: C.uint32_t(maxSGE), max_inline: C.uint32_t(maxInline),
+		remote_key: remoteKey, remote_address: remoteAddress, addend: addend,
 		builder: C.bool(calls.builder), iterator: C.bool(calls.iterator), lock_free: C.bool(calls.lockFree),
 	}
 	behindShim = m

@@ -29,7 +29,8 @@ type machine struct {
 
 func newMachine(d driver) *machine {
 	m := &machine{driver: d, doorbells: new(uint64)}
-	if m.device = (&mlx5Device{machine: m}); d == rxe {
+	m.device = &mlx5Device{machine: m}
+	if d == rxe {
 		m.device = &rxeDevice{machine: m}
 	}
 	return m
@@ -73,6 +74,7 @@ func (m *machine) answerCommand(r request) {
 			ResponseLength: uint32(len(r.out(abi.AttrCoreOut))),
 			Base: abi.QueryDeviceResp{
 				PhysPortCnt: 1, MaxMRSize: 1 << 30, MaxCQE: plenty, MaxQPWR: plenty, MaxSGE: 30, MaxQPRdAtom: 16, MaxQPInitRdAtom: 16,
+				AtomicCap: abi.AtomicHCA,
 			},
 		})
 	case abi.CmdRegMR:

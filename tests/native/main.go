@@ -22,7 +22,7 @@ func main() {
 func run(args []string, out io.Writer) error {
 	var (
 		flags     = flag.NewFlagSet("tests/native/run", flag.ExitOnError)
-		rounds    = flags.Int("rounds", 30, "times to measure each side")
+		rounds    = flags.Int("rounds", 10, "times to measure each side")
 		laps      = flags.Int("laps", 64, fmt.Sprintf("laps of %d requests in a round", lapRequests))
 		only      = flags.String("only", "", "measure only the workloads with this `text` in their names, such as mlx5/request=send")
 		csvPath   = flags.String("csv", "", "also write the table to this `file`")

@@ -44,8 +44,9 @@ func lineUp(w workload) []*series {
 	all := []*series{{side: sideGo}, {side: sideSingle}}
 	for _, side := range []side{sideC, sideCgo, sideLockFree} {
 		for _, calls := range []cCalls{{}, {iterator: true}, {builder: true}, {builder: true, iterator: true}} {
+			calls.lockFree = side == sideLockFree
 			// Receives have one call, and librxe has no mode without locks.
-			if calls.lockFree = side == sideLockFree; (!calls.builder || w.kind != kindRecv) && (!calls.lockFree || w.driver != rxe) {
+			if (!calls.builder || !w.receives()) && (!calls.lockFree || w.driver != rxe) {
 				all = append(all, &series{side: side, calls: calls})
 			}
 		}
@@ -63,7 +64,8 @@ func (s *series) open() (err error) {
 	} else {
 		var c cPlayer
 		c, err = openC(s.machine, s.workload, s.calls)
-		if s.player = c; s.side == sideCgo {
+		s.player = c
+		if s.side == sideCgo {
 			s.player = cgoPlayer{c}
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"encoding/csv"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -31,13 +32,16 @@ func TestEverySideDoesTheSameWork(t *testing.T) {
 	check(t, err)
 	rows, err := csv.NewReader(strings.NewReader(string(text))).ReadAll()
 	check(t, err)
-	const mlx5Peers, rxePeers, each = 3, 2, 6
-	if want := 1 + (mlx5Peers+rxePeers)*each; len(rows) != want {
+	peers := 0
+	for _, w := range workloads() {
+		peers += map[driver]int{mlx5: 3, rxe: 2}[w.driver]
+	}
+	if want := 1 + peers; len(rows) != want {
 		t.Errorf("the table has %d rows, want %d", len(rows), want)
 	}
 	text, err = os.ReadFile(bench)
 	check(t, err)
-	if got, want := strings.Count(string(text), " ns/op\n"), (mlx5Peers+rxePeers+2+2)*each; got != want {
+	if got, want := strings.Count(string(text), " ns/op\n"), peers+2*len(workloads()); got != want {
 		t.Errorf("benchstat gets %d lines, want %d", got, want)
 	}
 }
@@ -82,13 +86,14 @@ func TestStandInCatchesCheats(t *testing.T) {
 			return w.lapSum()
 		},
 		"posts other data": func(p *goPlayer, w workload) uint64 {
-			switch w.kind {
-			case kindWrite:
-				p.sends[0].Inline = make([]byte, w.length())
-			case kindSend:
-				p.sends[0].Local[0].Len--
-			case kindRecv:
-				p.recvs[0].Local[0].Addr++
+			switch {
+			case w.receives():
+				p.recvs[0].Local[w.sges-1].Addr++
+			case w.sges == 0:
+				p.sends[0].Inline = slices.Clone(p.sends[0].Inline)
+				p.sends[0].Inline[w.length-1]++
+			default:
+				p.sends[0].Local[w.sges-1].Addr += 8
 			}
 			return p.lap(w.batches())
 		},

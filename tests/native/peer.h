@@ -3,16 +3,18 @@
 #include <infiniband/verbs.h>
 #include <stdbool.h>
 
-enum { MAX_BATCH = 16 };
+enum { MAX_BATCH = 16, MAX_SGE = 4 };
 
-enum kind { KIND_WRITE, KIND_SEND, KIND_RECV };
+enum op { OP_WRITE, OP_READ, OP_FETCH_ADD, OP_SEND, OP_RECV };
 
 // A plan is the Go side's workload, and the calls to do it with.
 struct plan {
-	enum kind kind;
+	enum op op;
+	int sges; // 0 for inline data
 	int batch;
-	uint32_t depth, max_inline, length, remote_key;
-	uint64_t remote_address;
+	int completions; // so many requests at the end of a batch are signalled
+	uint32_t depth, max_sge, max_inline, length, remote_key;
+	uint64_t remote_address, addend;
 	bool builder;   // ibv_wr_*, not ibv_post_send
 	bool iterator;  // ibv_start_poll, not ibv_poll_cq
 	bool lock_free;
@@ -27,7 +29,7 @@ struct peer {
 	struct ibv_qp *qp;
 	struct ibv_qp_ex *qp_ex;
 	char *buffer;
-	struct ibv_sge sges[MAX_BATCH];
+	struct ibv_sge sges[MAX_BATCH][MAX_SGE];
 	struct ibv_send_wr sends[MAX_BATCH];
 	struct ibv_recv_wr recvs[MAX_BATCH];
 	struct ibv_wc completions[MAX_BATCH];

@@ -25,7 +25,7 @@ func openGo(m *machine, w workload, single bool) (player, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &goPlayer{device: device, completions: make([]work.Completion, w.batch)}
+	p := &goPlayer{device: device, completions: make([]work.Completion, w.completions())}
 	if err := p.build(w, single); err != nil {
 		return nil, errors.Join(err, p.close())
 	}
@@ -37,15 +37,16 @@ func (p *goPlayer) build(w workload, single bool) error {
 	if err != nil {
 		return err
 	}
-	mr, err := pd.Alloc(w.batch*w.length(), uverbs.LocalWrite)
+	mr, err := pd.Alloc(w.batch*w.length, uverbs.LocalWrite)
 	if err != nil {
 		return err
 	}
 	if p.cq, err = p.device.NewCQ(uverbs.CQConfig{Size: lapRequests, SingleGoroutine: single}); err != nil {
 		return err
 	}
+	sges, inline := w.limits()
 	p.qp, err = pd.NewQP(uverbs.QPConfig{
-		SendCQ: p.cq, SendDepth: lapRequests, RecvDepth: lapRequests, MaxSendSGE: 1, MaxRecvSGE: 1, MaxInline: maxInline,
+		SendCQ: p.cq, SendDepth: lapRequests, RecvDepth: lapRequests, MaxSendSGE: sges, MaxRecvSGE: sges, MaxInline: inline,
 		SingleGoroutine: single,
 	})
 	if err != nil {
@@ -53,15 +54,29 @@ func (p *goPlayer) build(w workload, single bool) error {
 	}
 	remote := work.Remote{Addr: remoteAddress, Len: uint64(len(mr.Bytes())), Key: remoteKey}
 	for i := range w.batch {
-		id, from, to := uint64(i+1), i*w.length(), (i+1)*w.length()
-		switch w.kind {
-		case kindWrite:
-			p.sends = append(p.sends, work.Send{ID: id, Op: work.OpWrite, Inline: mr.Bytes()[from:to], Remote: remote.Slice(from, to)})
-		case kindSend:
-			p.sends = append(p.sends, work.Send{ID: id, Local: []work.SGE{mr.Slice(from, to)}})
-		case kindRecv:
-			p.recvs = append(p.recvs, work.Recv{ID: id, Local: []work.SGE{mr.Slice(from, to)}})
+		id, from, to := uint64(i+1), i*w.length, (i+1)*w.length
+		var local []work.SGE
+		for j := range w.sges {
+			local = append(local, mr.Slice(from+j*w.length/w.sges, from+(j+1)*w.length/w.sges))
 		}
+		if w.receives() {
+			p.recvs = append(p.recvs, work.Recv{ID: id, Local: local})
+			continue
+		}
+		send := work.Send{ID: id, Op: w.op, Local: local}
+		if w.sges == 0 {
+			send.Inline = mr.Bytes()[from:to]
+		}
+		if w.hasRemote() {
+			send.Remote = remote.Slice(from, to)
+		}
+		if w.op == work.OpFetchAdd {
+			send.Add = addend
+		}
+		if !w.signalled(i) {
+			send.Flags = work.Unsignaled
+		}
+		p.sends = append(p.sends, send)
 	}
 	return p.qp.Connect(p.qp.Endpoint(), uverbs.ConnectConfig{})
 }
@@ -106,7 +121,8 @@ func (p *goPlayer) lap(batches int) (sum uint64) {
 func sumOf(completions []work.Completion, lengths bool) (sum uint64) {
 	for i := range completions {
 		if c := &completions[i]; c.Status == work.StatusSuccess {
-			if sum += c.ID; lengths {
+			sum += c.ID
+			if lengths {
 				sum += uint64(c.Len)
 			}
 		}

@@ -37,7 +37,7 @@ func verdict(met bool) string {
 // table has a heading, and a row for each workload and peer. The columns
 // named single repeat those before them with SingleGoroutine set.
 func table(results []result) [][]string {
-	rows := [][]string{strings.Fields("driver request batch peer peer_ns goal ns ratio verdict single_ns single_ratio single_verdict peer_calls")}
+	rows := [][]string{strings.Fields("driver request batch signalled peer peer_ns goal ns ratio verdict single_ns single_ratio single_verdict peer_calls")}
 	for _, side := range []side{sideC, sideCgo, sideLockFree} {
 		for _, r := range results {
 			peer, w, goal := r.fastest(side), r.workload, "-"
@@ -48,7 +48,7 @@ func table(results []result) [][]string {
 				goal = fmt.Sprintf("%.1f", most)
 			}
 			rows = append(rows, slices.Concat(
-				[]string{string(w.driver), string(w.kind), strconv.Itoa(w.batch), string(side), fmt.Sprintf("%.1f", median(peer.times)), goal},
+				[]string{string(w.driver), w.name, strconv.Itoa(w.batch), strconv.Itoa(w.completions()), string(side), fmt.Sprintf("%.1f", median(peer.times)), goal},
 				r.compare(sideGo, side), r.compare(sideSingle, side), []string{peer.calls.String()}))
 		}
 	}

@@ -8,27 +8,30 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/work"
 )
 
 // A device stands in for an adapter. It knows a player only by its commands and its rings.
 type device interface {
 	// answer does the driver's part of a method.
 	answer(request) error
-	// fetch takes one lap of requests from the ring and wipes them there. It fails
-	// unless the doorbells announced just those.
-	fetch(w workload, into *[lapRequests]wqe) error
+	// announced fails unless the doorbells have announced just one lap of requests.
+	announced(w workload) error
+	// take takes request i of that lap from the ring, and wipes it there.
+	take(w workload, i int) (wqe, error)
 	// complete writes one lap of completions. It fails unless all earlier ones were consumed.
 	complete(w workload) error
 }
 
 // A wqe is what a request asks of a device.
 type wqe struct {
-	kind              kind
-	signalled, inline bool
-	length, key       uint32
-	data              uint64 // an address, or the inline bytes
-	remoteKey         uint32
-	remoteAddress     uint64
+	op                    work.Op
+	signalled             bool
+	length                uint32
+	sges                  [mostSGEs]work.SGE
+	inline                [mostInline]byte
+	remoteKey             uint32
+	remoteAddress, addend uint64
 }
 
 // A contender is a player with the stand-in that serves and checks it.
@@ -37,7 +40,6 @@ type contender struct {
 	workload workload
 	machine  *machine
 	laps     uint64
-	fetched  [lapRequests]wqe
 }
 
 // begin runs a lap in the order of real life: post, complete, poll. From it
@@ -47,7 +49,7 @@ func (c *contender) begin() error {
 	rung := *c.machine.doorbells
 	for range c.workload.batches() {
 		if !c.post() {
-			return fmt.Errorf("%v was refused", c.workload.kind)
+			return fmt.Errorf("%v was refused", c.workload.name)
 		}
 	}
 	if err := c.checkRequests(rung); err != nil {
@@ -93,35 +95,56 @@ func (c *contender) clock(batches int) (time.Duration, uint64) {
 func (c *contender) stamp() {
 	c.laps++
 	for i := range c.workload.batch {
-		binary.NativeEndian.PutUint64(c.machine.region[i*c.workload.length():], c.laps<<8|uint64(i))
+		part := c.machine.region[i*c.workload.length:]
+		for at := 0; at < min(c.workload.length, mostInline); at += 8 {
+			binary.NativeEndian.PutUint64(part[at:], c.laps<<16|uint64(at<<8|i))
+		}
 	}
 }
 
 func (c *contender) checkRequests(rung uint64) error {
 	w := c.workload
-	if err := c.machine.device.fetch(w, &c.fetched); err != nil {
+	if err := c.machine.device.announced(w); err != nil {
 		return err
 	}
 	var doorbells uint64
-	if w.driver == rxe && w.kind != kindRecv {
+	if w.driver == rxe && !w.receives() {
 		doorbells = uint64(w.batches())
 	}
 	if got := *c.machine.doorbells - rung; got != doorbells {
 		return fmt.Errorf("%d doorbell calls, want %d", got, doorbells)
 	}
-	for i := range c.fetched {
-		offset := i % w.batch * w.length()
-		part := c.machine.region[offset:]
-		want := wqe{kind: w.kind, signalled: true, length: uint32(w.length()), key: localKey, data: kernel.Address(part)}
-		if w.kind == kindWrite {
-			want.inline, want.key, want.data = true, 0, binary.NativeEndian.Uint64(part)
-			want.remoteKey, want.remoteAddress = remoteKey, remoteAddress+uint64(offset)
+	for i := range lapRequests {
+		got, err := c.machine.device.take(w, i)
+		if err != nil {
+			return fmt.Errorf("request %d: %w", i, err)
 		}
-		if c.fetched[i] != want {
-			return fmt.Errorf("request %d is %+v, want %+v", i, c.fetched[i], want)
+		if want := c.wanted(i % w.batch); got != want {
+			return fmt.Errorf("request %d is %+v, want %+v", i, got, want)
 		}
 	}
 	return nil
+}
+
+// wanted returns request i of a batch.
+func (c *contender) wanted(i int) wqe {
+	w := &c.workload
+	part := c.machine.region[i*w.length:][:w.length]
+	want := wqe{op: w.op, signalled: w.signalled(i), length: uint32(w.length)}
+	for j := range w.sges {
+		piece := w.length / w.sges
+		want.sges[j] = work.SGE{Addr: kernel.Address(part[j*piece:]), Len: uint32(piece), Key: localKey}
+	}
+	if w.sges == 0 {
+		copy(want.inline[:], part)
+	}
+	if w.hasRemote() {
+		want.remoteKey, want.remoteAddress = remoteKey, remoteAddress+uint64(i*w.length)
+	}
+	if w.op == work.OpFetchAdd {
+		want.addend = addend
+	}
+	return want
 }
 
 func (c *contender) checkSum(sum uint64) error {

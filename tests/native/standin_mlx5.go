@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pureverbs/pureverbs/abi"
+	"github.com/pureverbs/pureverbs/work"
 )
 
 var be = binary.BigEndian
@@ -20,11 +21,27 @@ const (
 	registerOffset  = 0x800
 	registerSize    = 512
 	registersPerUAR = 2
-
-	opcodeWrite, opcodeSend = 0x08, 0x0a
+	segmentSize     = 16
 )
 
-// An mlx5Device is a ConnectX with BlueFlame. Each request of a workload takes one WQE of one block.
+var mlx5Opcodes = [...]byte{work.OpWrite: 0x08, work.OpSend: 0x0a, work.OpRead: 0x10, work.OpFetchAdd: 0x12}
+
+// mlx5Size returns the size of a send WQE. Every kind takes one block or two, so none wraps round the ring.
+func mlx5Size(k kind) (segments, blocks uint32) {
+	segments = 1 + uint32(k.sges)
+	if k.sges == 0 {
+		segments += uint32(4+k.length+segmentSize-1) / segmentSize
+	}
+	if k.hasRemote() {
+		segments++
+	}
+	if k.op == work.OpFetchAdd {
+		segments++
+	}
+	return segments, (segments*segmentSize + blockSize - 1) / blockSize
+}
+
+// An mlx5Device is a ConnectX with BlueFlame.
 type mlx5Device struct {
 	machine *machine
 
@@ -32,7 +49,8 @@ type mlx5Device struct {
 	qpRecord, cqRecord         []byte
 	registers                  []byte
 	recvSize, userIndex        uint32
-	fetched, completed         uint32
+	fetched, finished          uint32 // requests
+	completed                  uint32 // completions
 }
 
 func (d *mlx5Device) answer(r request) error {
@@ -69,67 +87,81 @@ func entry(ring []byte, index, size uint32) []byte {
 	return ring[index*size&uint32(len(ring)-1):][:size]
 }
 
-func (d *mlx5Device) fetch(w workload, into *[lapRequests]wqe) error {
-	record := d.qpRecord[4:]
-	if w.kind == kindRecv {
-		record = d.qpRecord
+func (d *mlx5Device) announced(w workload) error {
+	record, want := d.qpRecord, d.fetched+lapRequests
+	if !w.receives() {
+		_, blocks := mlx5Size(w.kind)
+		record, want = d.qpRecord[4:], want*blocks
 	}
-	if got, want := be.Uint32(record), (d.fetched+lapRequests)&0xffff; got != want {
-		return fmt.Errorf("the doorbell record counts %d requests, want %d", got, want)
+	if got := be.Uint32(record); got != want&0xffff {
+		return fmt.Errorf("the doorbell record counts %d entries, want %d", got, want&0xffff)
 	}
-	if w.kind != kindRecv && !d.takeDoorbell(w) {
+	if !w.receives() && !d.takeDoorbell(w) {
 		return errors.New("the last request did not reach a register")
-	}
-	for i := range into {
-		var raw []byte
-		if w.kind == kindRecv {
-			raw = entry(d.recvRing, d.fetched, d.recvSize)
-			into[i] = wqe{kind: kindRecv, signalled: true}
-			into[i].readSegment(raw)
-		} else {
-			raw = entry(d.sendRing, d.fetched, blockSize)
-			into[i] = decodeMLX5Send(raw, uint16(d.fetched))
-		}
-		clear(raw)
-		d.fetched++
 	}
 	return nil
 }
 
 // takeDoorbell looks for the lap's last request in the registers: all of a lone one, and else its start.
 func (d *mlx5Device) takeDoorbell(w workload) (found bool) {
-	last := entry(d.sendRing, d.fetched+lapRequests-1, blockSize)
+	_, blocks := mlx5Size(w.kind)
+	last := entry(d.sendRing, d.fetched+lapRequests-1, blocks*blockSize)
 	if w.batch > 1 {
 		last = last[:8]
 	}
 	for offset := 0; offset < len(d.registers); offset += registerSize / 2 {
 		found = found || bytes.HasPrefix(d.registers[offset:], last)
-		clear(d.registers[offset:][:blockSize])
+		clear(d.registers[offset:][:blocks*blockSize])
 	}
 	return found
 }
 
-// decodeMLX5Send returns no kind for a WQE whose control segment is wrong.
-func decodeMLX5Send(raw []byte, index uint16) (q wqe) {
-	const signalled = 0x08
-	q.signalled = be.Uint64(raw[8:]) == signalled<<32
-	switch be.Uint64(raw) ^ uint64(index)<<40 ^ queuePair<<8 {
-	case opcodeSend<<32 | 2:
-		q.kind = kindSend
-		q.readSegment(raw[16:])
-	case opcodeWrite<<32 | 3:
-		q.kind, q.remoteAddress, q.remoteKey = kindWrite, be.Uint64(raw[16:]), be.Uint32(raw[24:])
-		q.readSegment(raw[32:])
+func (d *mlx5Device) take(w workload, _ int) (q wqe, err error) {
+	var raw []byte
+	if w.receives() {
+		raw = entry(d.recvRing, d.fetched, d.recvSize)
+		q = wqe{op: work.OpRecv, signalled: true}
+		q.readData(raw)
+	} else {
+		_, blocks := mlx5Size(w.kind)
+		raw = entry(d.sendRing, d.fetched, blocks*blockSize)
+		q, err = decodeMLX5Send(raw, w.kind, uint16(d.fetched*blocks))
 	}
-	return q
+	clear(raw)
+	d.fetched++
+	return q, err
 }
 
-func (q *wqe) readSegment(raw []byte) {
+// decodeMLX5Send fails unless the control segment is that of a request of the kind.
+func decodeMLX5Send(raw []byte, k kind, index uint16) (wqe, error) {
+	const signalled = 0x08 << 32
+	segments, _ := mlx5Size(k)
+	control, flags := uint64(index)<<40|uint64(mlx5Opcodes[k.op])<<32|queuePair<<8|uint64(segments), be.Uint64(raw[8:])
+	if be.Uint64(raw) != control || flags&^signalled != 0 {
+		return wqe{}, fmt.Errorf("its control segment is %x, which should start with %016x", raw[:segmentSize], control)
+	}
+	q, rest := wqe{op: k.op, signalled: flags == signalled}, raw[segmentSize:segments*segmentSize]
+	if k.hasRemote() {
+		q.remoteAddress, q.remoteKey, rest = be.Uint64(rest), be.Uint32(rest[8:]), rest[segmentSize:]
+	}
+	if k.op == work.OpFetchAdd {
+		q.addend, rest = be.Uint64(rest), rest[segmentSize:]
+	}
+	q.readData(rest)
+	return q, nil
+}
+
+func (q *wqe) readData(raw []byte) {
 	const inlineMark = 1 << 31
-	if q.length = be.Uint32(raw); q.length&inlineMark != 0 {
-		q.inline, q.length, q.data = true, q.length&^inlineMark, binary.NativeEndian.Uint64(raw[4:])
-	} else {
-		q.key, q.data = be.Uint32(raw[4:]), be.Uint64(raw[8:])
+	if length := be.Uint32(raw); length&inlineMark != 0 {
+		q.length = length &^ inlineMark
+		copy(q.inline[:min(q.length, mostInline)], raw[4:])
+		return
+	}
+	for i := range len(raw) / segmentSize {
+		segment := raw[i*segmentSize:]
+		q.sges[i] = work.SGE{Len: be.Uint32(segment), Key: be.Uint32(segment[4:]), Addr: be.Uint64(segment[8:])}
+		q.length += q.sges[i].Len
 	}
 }
 
@@ -140,20 +172,24 @@ func (d *mlx5Device) complete(w workload) error {
 	const received = 2 << 4
 	var model [blockSize]byte
 	be.PutUint32(model[32:], d.userIndex)
-	be.PutUint32(model[44:], uint32(w.length()))
+	be.PutUint32(model[44:], uint32(w.length))
 	be.PutUint32(model[56:], queuePair)
-	switch w.kind {
-	case kindWrite:
-		model[56] = opcodeWrite
-	case kindSend:
-		model[56] = opcodeSend
-	case kindRecv:
+	stride := uint32(1)
+	if w.receives() {
 		model[63] = received
+	} else {
+		model[56] = mlx5Opcodes[w.op]
+		_, stride = mlx5Size(w.kind)
 	}
-	for range lapRequests {
+	for i := range lapRequests {
+		index := d.finished * stride
+		d.finished++
+		if !w.signalled(i) {
+			continue
+		}
 		raw := entry(d.cqRing, d.completed, blockSize)
 		copy(raw, model[:])
-		be.PutUint16(raw[60:], uint16(d.completed))
+		be.PutUint16(raw[60:], uint16(index))
 		if d.completed*blockSize&uint32(len(d.cqRing)) != 0 {
 			raw[63] |= 1 // the parity of the ring's lap
 		}

@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/pureverbs/pureverbs/abi"
+	"github.com/pureverbs/pureverbs/work"
 )
 
 // An rxeDevice is the kernel's end of Soft-RoCE's rings, which it sizes as Linux does.
@@ -16,7 +17,7 @@ type rxeDevice struct {
 	machine                    *machine
 	sendRing, recvRing, cqRing rxeRing
 	// ids are the labels of the first lap's requests. Completions are written
-	// ahead, so fetch sees to it that every lap has the same.
+	// ahead, so take sees to it that every lap has the same.
 	ids []uint64
 }
 
@@ -57,64 +58,87 @@ func (d *rxeDevice) answer(r request) (err error) {
 	return err
 }
 
-func (d *rxeDevice) fetch(w workload, into *[lapRequests]wqe) error {
-	ring, take := d.sendRing, takeRxeSend
-	if w.kind == kindRecv {
-		ring, take = d.recvRing, takeRxeRecv
+func (d *rxeDevice) ringOf(w workload) rxeRing {
+	if w.receives() {
+		return d.recvRing
 	}
-	if ring.count() != lapRequests {
-		return fmt.Errorf("the ring holds %d requests, want %d", ring.count(), lapRequests)
-	}
-	for i := range into {
-		id := take(ring.slot(ring.ConsumerIndex), &into[i])
-		if i == len(d.ids) {
-			d.ids = append(d.ids, id)
-		}
-		if id != d.ids[i] {
-			return fmt.Errorf("request %d has the label %#x, but its completion had %#x", i, id, d.ids[i])
-		}
-		ring.ConsumerIndex = (ring.ConsumerIndex + 1) & ring.IndexMask
+	return d.sendRing
+}
+
+func (d *rxeDevice) announced(w workload) error {
+	if count := d.ringOf(w).count(); count != lapRequests {
+		return fmt.Errorf("the ring holds %d requests, want %d", count, lapRequests)
 	}
 	return nil
+}
+
+func (d *rxeDevice) take(w workload, i int) (q wqe, err error) {
+	ring := d.ringOf(w)
+	slot := ring.slot(ring.ConsumerIndex)
+	ring.ConsumerIndex = (ring.ConsumerIndex + 1) & ring.IndexMask
+	var id uint64
+	if w.receives() {
+		id = takeRxeRecv((*abi.RxeRecvWQE)(slot), &q)
+	} else {
+		id, err = takeRxeSend((*abi.RxeSendWQE)(slot), w.op, &q)
+	}
+	if i == len(d.ids) {
+		d.ids = append(d.ids, id)
+	}
+	if id != d.ids[i] {
+		return q, fmt.Errorf("it has the label %#x, but its completion had %#x", id, d.ids[i])
+	}
+	return q, err
+}
+
+var rxeOpcodes = [...]struct{ request, completion uint32 }{
+	work.OpWrite: {abi.WRRDMAWrite, abi.WCRDMAWrite}, work.OpSend: {abi.WRSend, abi.WCSend}, work.OpRecv: {completion: abi.WCRecv},
 }
 
 // used is what the kernel leaves of a request's progress, which the next one must reset.
 var used = abi.RxeDMAInfo{CurSGE: 1, SGEOffset: 1}
 
-func takeRxeSend(slot unsafe.Pointer, q *wqe) (id uint64) {
-	raw := (*abi.RxeSendWQE)(slot)
-	*q = wqe{signalled: raw.WR.SendFlags&^abi.SendInline == abi.SendSignaled, inline: raw.WR.SendFlags&abi.SendInline != 0}
-	switch remote := raw.WR.RDMA(); {
-	case raw.State != 0: // the kernel would take it for one that it has begun
-	case raw.WR.Opcode == abi.WRSend:
-		q.kind = kindSend
-	case raw.WR.Opcode == abi.WRRDMAWrite && raw.IOVA == remote.RemoteAddr:
-		q.kind, q.remoteAddress, q.remoteKey = kindWrite, remote.RemoteAddr, remote.RKey
+func takeRxeSend(raw *abi.RxeSendWQE, op work.Op, q *wqe) (id uint64, err error) {
+	*q = wqe{op: op, signalled: raw.WR.SendFlags&abi.SendSignaled != 0}
+	if op == work.OpWrite {
+		q.remoteAddress, q.remoteKey = raw.WR.RDMA().RemoteAddr, raw.WR.RDMA().RKey
 	}
-	q.takeData(&raw.DMA)
+	// With a state, the kernel would take the request for one that it has begun.
+	if raw.State != 0 || raw.WR.Opcode != rxeOpcodes[op].request || raw.WR.SendFlags&^(abi.SendSignaled|abi.SendInline) != 0 ||
+		op == work.OpWrite && raw.IOVA != q.remoteAddress {
+		err = fmt.Errorf("it has the state %d, the opcode %d, the flags %#x and the address %#x", raw.State, raw.WR.Opcode, raw.WR.SendFlags, raw.IOVA)
+	}
+	q.takeData(&raw.DMA, raw.WR.SendFlags&abi.SendInline != 0)
 	id, raw.State, raw.IOVA = raw.WR.WRID, 1, 0
 	raw.WR.WRID, raw.WR.SendFlags, *raw.WR.RDMA() = ^id, 0, abi.RxeSendWRRDMA{}
-	return id
+	return id, err
 }
 
-func takeRxeRecv(slot unsafe.Pointer, q *wqe) (id uint64) {
-	raw := (*abi.RxeRecvWQE)(slot)
-	*q = wqe{kind: kindRecv, signalled: true}
-	q.takeData(&raw.DMA)
+func takeRxeRecv(raw *abi.RxeRecvWQE, q *wqe) (id uint64) {
+	*q = wqe{op: work.OpRecv, signalled: true}
+	q.takeData(&raw.DMA, false)
 	id, raw.WRID = raw.WRID, ^raw.WRID
 	return id
 }
 
-// takeData leaves the length 0 unless the whole description agrees on it.
-func (q *wqe) takeData(dma *abi.RxeDMAInfo) {
-	sge := (*abi.RxeSGE)(unsafe.Add(unsafe.Pointer(dma), unsafe.Sizeof(*dma)))
-	if q.data = sge.Addr; !q.inline { // inline bytes take the address's place
-		q.key = sge.LKey
+// takeData leaves the length 0 unless the kernel would start at the first byte.
+func (q *wqe) takeData(dma *abi.RxeDMAInfo, inline bool) {
+	payload := unsafe.Add(unsafe.Pointer(dma), unsafe.Sizeof(*dma))
+	if inline {
+		data := unsafe.Slice((*byte)(payload), min(dma.Length, mostInline))
+		copy(q.inline[:], data)
+		clear(data)
+	} else {
+		list := unsafe.Slice((*abi.RxeSGE)(payload), min(dma.NumSGE, mostSGEs))
+		for i, sge := range list {
+			q.sges[i] = work.SGE{Addr: sge.Addr, Len: sge.Length, Key: sge.LKey}
+		}
+		clear(list)
 	}
-	if dma.Resid == dma.Length && dma.CurSGE == 0 && dma.SGEOffset == 0 && (q.inline || dma.NumSGE == 1 && sge.Length == dma.Length) {
+	if dma.Resid == dma.Length && dma.CurSGE == 0 && dma.SGEOffset == 0 {
 		q.length = dma.Length
 	}
-	*dma, *sge = used, abi.RxeSGE{}
+	*dma = used
 }
 
 func (d *rxeDevice) complete(w workload) error {
@@ -122,9 +146,12 @@ func (d *rxeDevice) complete(w workload) error {
 	if ring.count() != 0 {
 		return fmt.Errorf("%d completions were left in the ring", ring.count())
 	}
-	opcode := map[kind]uint32{kindWrite: abi.WCRDMAWrite, kindSend: abi.WCSend, kindRecv: abi.WCRecv}[w.kind]
-	for _, id := range d.ids {
-		*(*abi.WC)(ring.slot(ring.ProducerIndex)) = abi.WC{WRID: id, Opcode: opcode, ByteLen: uint32(w.length()), QPNum: queuePair}
+	opcode := rxeOpcodes[w.op].completion
+	for i, id := range d.ids {
+		if !w.signalled(i) {
+			continue
+		}
+		*(*abi.WC)(ring.slot(ring.ProducerIndex)) = abi.WC{WRID: id, Opcode: opcode, ByteLen: uint32(w.length), QPNum: queuePair}
 		ring.ProducerIndex = (ring.ProducerIndex + 1) & ring.IndexMask
 	}
 	return nil
