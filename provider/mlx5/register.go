@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"syscall"
 	"unsafe"
 
 	"github.com/pureverbs/pureverbs/abi"
@@ -19,9 +20,10 @@ const (
 )
 
 // maxBlueFlameRegisters bounds a context's share of the UARs, which all programs
-// on a device draw from. Further queue pairs ring the plain doorbell: under a
-// lock, a shared BlueFlame register would make unrelated senders wait for each other.
-const maxBlueFlameRegisters = 32
+// on a device draw from, to the 8 and 1 that libmlx5 takes. Further queue pairs ring
+// the plain doorbell: under a lock, a shared BlueFlame register would make unrelated
+// senders wait for each other.
+const maxBlueFlameRegisters = 16
 
 // A register is where a queue pair's doorbells go.
 type register struct {
@@ -45,9 +47,11 @@ type registerPool struct {
 	pages     [][]byte
 	free      []register
 	allocated int
+	refused bool // asking again would fill the kernel's log with the firmware's refusals
 }
 
-// open maps the uncached page that serves every CQ and the plain doorbell.
+// open maps the uncached page that serves every CQ and the plain doorbell. A context
+// cannot do without it, and both kinds of page come from one supply, so there is no other to try.
 func (p *registerPool) open(k *kernel.Context, limits *abi.MLX5AllocUContextResp) error {
 	p.kernel, p.limits = k, limits
 	page, uar, err := p.mapPage(abi.MLX5UARAllocTypeNC)
@@ -57,6 +61,9 @@ func (p *registerPool) open(k *kernel.Context, limits *abi.MLX5AllocUContextResp
 	p.plain, p.arm = register{base: unsafe.Pointer(&page[uarSendOffset]), uar: uar}, unsafe.Pointer(&page[uarArmOffset])
 	return nil
 }
+
+const remedyUARs = "close other programs that use it, or raise the firmware setting PF_LOG_BAR_SIZE, " +
+	"or VF_LOG_BAR_SIZE for a virtual function, with mlxconfig on the host, and reboot"
 
 // mapPage returns a new page of UARs and the number of its first.
 func (p *registerPool) mapPage(kind uint64) (page []byte, uar uint32, err error) {
@@ -68,8 +75,11 @@ func (p *registerPool) mapPage(kind uint64) (page []byte, uar uint32, err error)
 		kernel.New(abi.MLX5AttrUARObjAllocHandle), kernel.Const(abi.MLX5AttrUARObjAllocType, kind),
 		kernel.Out(abi.MLX5AttrUARObjAllocMmapOffset, &offset), kernel.Out(abi.MLX5AttrUARObjAllocMmapLength, &length),
 		kernel.Out(abi.MLX5AttrUARObjAllocPageID, &uar))
+	if errors.Is(err, syscall.ENOMEM) { // the firmware's "limits exceeded"
+		return nil, 0, &kernel.SetupError{Cause: fmt.Errorf("the device has no doorbell page (UAR) left: %w", err), Remedy: remedyUARs}
+	}
 	if err != nil {
-		return nil, 0, fmt.Errorf("allocate a doorbell page, of which other programs may hold all: %w", err)
+		return nil, 0, fmt.Errorf("allocate a doorbell page: %w", err)
 	}
 	if page, err = p.kernel.File.Map(offset, int(length), true); err != nil {
 		_, destroyErr := p.kernel.Call(abi.MLX5ObjectUAR, abi.MLX5MethodUARObjDestroy, kernel.DriverData{},
@@ -94,11 +104,12 @@ func (p *registerPool) get() register {
 
 func (p *registerPool) grow() bool {
 	size := int(p.limits.BFRegSize)
-	if size == 0 || uarSendOffset+registersPerUAR*size > uarSize || p.allocated >= maxBlueFlameRegisters {
+	if size == 0 || uarSendOffset+registersPerUAR*size > uarSize || p.allocated >= maxBlueFlameRegisters || p.refused {
 		return false
 	}
 	page, first, err := p.mapPage(abi.MLX5UARAllocTypeBF)
 	if err != nil {
+		p.refused = true
 		return false // the plain doorbell does the same job
 	}
 	uars := min(max(int(p.limits.NumUARsPerPage), 1), len(page)/uarSize)
