@@ -49,10 +49,10 @@ func open(system kernel.System, dev kernel.Device) (*Device, error) {
 	}
 	var err error
 	if d.kernel, err = kernel.Open(system, dev); err != nil {
-		return nil, fmt.Errorf("open %s: %w", dev.Name, explain(err))
+		return nil, fmt.Errorf("open %s: %w", dev.Name, explain(dev.Name, err))
 	}
 	if err := d.start(); err != nil {
-		return nil, errors.Join(fmt.Errorf("open %s: %w", dev.Name, explain(err)), d.release())
+		return nil, errors.Join(fmt.Errorf("open %s: %w", dev.Name, explain(dev.Name, err)), d.release())
 	}
 	openDevices.Store(d, nil)
 	return d, nil

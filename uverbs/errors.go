@@ -38,11 +38,12 @@ var (
 )
 
 // explain adds the sentinel and the remedy to an errno that means the same for every command.
-func explain(err error) error {
+func explain(device string, err error) error {
 	var errno syscall.Errno
 	if !errors.As(err, &errno) || errors.Is(err, ErrMemlock) || errors.Is(err, ErrUnsupported) || errors.Is(err, ErrDeviceLost) {
 		return err
 	}
+	_, hasRemedy := errors.AsType[*kernel.SetupError](err)
 	switch errno {
 	case syscall.EIO:
 		return fmt.Errorf("%w (%w): it failed or its driver was unloaded; close it, and see the kernel log", ErrDeviceLost, err)
@@ -51,9 +52,25 @@ func explain(err error) error {
 	case syscall.EMFILE:
 		return fmt.Errorf("%w: each device and CQ takes descriptors; close some, or raise the limit (ulimit -n)", err)
 	case syscall.ENOMEM:
-		return fmt.Errorf("%w: the kernel or the device is out of resources; close what is unused", err)
+		if !hasRemedy {
+			return fmt.Errorf("%w: the kernel or the device is out of resources; close what is unused", err)
+		}
+	case syscall.EAGAIN:
+		return explainCgroup(err, kernel.CgroupLimits(device))
 	}
 	return err
+}
+
+// explainCgroup is for the errno with which the RDMA controller refuses a device or an object.
+// The count may have fallen since, so the limit with the least room is the one to name.
+func explainCgroup(err error, limits []kernel.CgroupLimit) error {
+	if len(limits) == 0 {
+		return &kernel.SetupError{
+			Cause:  fmt.Errorf("%w: probably the limit rdma.max of a cgroup that this process cannot see; if not, the device is busy or out of resources", err),
+			Remedy: "look at rdma.max and rdma.current in the process's cgroups on the host, and at the kernel's log (dmesg)",
+		}
+	}
+	return &kernel.SetupError{Cause: fmt.Errorf("%w: %v", err, limits[0]), Remedy: limits[0].Remedy()}
 }
 
 // explainPinning is for commands that lock memory. what names that memory.
@@ -80,7 +97,7 @@ func (d *Device) explainRings(err error) error {
 // inRange returns an error that names the field and its limit, unless value is from 1 to limit.
 func inRange(field string, value, limit int) error {
 	if value < 1 || value > limit {
-		return fault.Invalid("%s is %d, but must be between 1 and the device's limit of %d", field, value, limit)
+		return fault.OutOfRange(field, value, limit, "%s is %d, but must be between 1 and the device's limit of %d", field, value, limit)
 	}
 	return nil
 }

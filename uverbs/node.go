@@ -47,7 +47,7 @@ func (n *node) wrap(op string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("%s: %s: %w", n.name, op, explain(err))
+	return fmt.Errorf("%s: %s: %w", n.name, op, explain(n.device.Name(), err))
 }
 
 // enter keeps the object open until leave.
