@@ -3,7 +3,6 @@
 package stock
 
 import (
-	"context"
 	"fmt"
 	"net/netip"
 	"os"
@@ -19,23 +18,6 @@ import (
 // The runner promises what it was asked to give the guest: the devices, and on Ethernet their addresses.
 func twoCards() bool   { return strings.Contains(os.Getenv("PUREVERBS_TEST_DEVICES"), "mlx5_1") }
 func infiniBand() bool { return os.Getenv("PUREVERBS_TEST_ADDRS") == "" }
-
-func awaitFile(t *testing.T, file, want string) {
-	t.Helper()
-	testbed.Await(t, file+" to hold "+want, func() bool {
-		text, _ := os.ReadFile(file) // it may not exist yet
-		return strings.TrimSpace(string(text)) == want
-	})
-}
-
-// undo runs a line when the test has ended, and its context with it.
-func undo(t *testing.T, line string) {
-	t.Cleanup(func() {
-		if output, err := commandUntil(context.Background(), line).CombinedOutput(); err != nil {
-			t.Errorf("%s: %v\n%s", line, err, output)
-		}
-	})
-}
 
 // pathsOf returns the paths of the two queue pairs that a pair of programs connects, card 0's first.
 func pathsOf(t *testing.T, serverLine, clientLine string, listening func(*testing.T) bool) (a, b control.Path) {
@@ -90,9 +72,8 @@ func TestConnectionManagerOnAVLAN(t *testing.T) {
 	if infiniBand() {
 		t.Skip("needs an Ethernet port")
 	}
-	run(t, "ip link add link eth0 name eth0.100 mtu 1500 up type vlan id 100 egress-qos-map 0:5")
-	undo(t, "ip link del eth0.100")
-	run(t, "ip address add 10.79.0.1/24 dev eth0.100")
+	testbed.Configure(t, `ip link add link eth0 name eth0.100 mtu 1500 up type vlan id 100 egress-qos-map 0:5
+		ip address add 10.79.0.1/24 dev eth0.100`, "ip link del eth0.100")
 	testbed.Await(t, "the VLAN's GIDs", func() bool {
 		entries := 0
 		for i := range 16 {

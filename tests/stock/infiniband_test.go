@@ -3,38 +3,10 @@
 package stock
 
 import (
-	"fmt"
-	"strconv"
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/tests/internal/connectx/control"
+	"github.com/pureverbs/pureverbs/tests/internal/subnet"
 )
-
-func portFile(card int, name string) string {
-	return fmt.Sprintf("/sys/class/infiniband/mlx5_%d/ports/1/%s", card, name)
-}
-
-// partition gives a card's port a table until the test ends.
-func partition(t *testing.T, card int, pkeys ...uint16) {
-	set := func(pkeys []uint16) {
-		expect.OK(t, control.SetPartitions(card, pkeys...))
-		for i, key := range append(pkeys[:len(pkeys):len(pkeys)], 0) {
-			awaitFile(t, portFile(card, fmt.Sprint("pkeys/", i)), fmt.Sprintf("0x%04x", key))
-		}
-	}
-	var before []uint16
-	for {
-		key, err := strconv.ParseUint(read(t, portFile(card, fmt.Sprint("pkeys/", len(before)))), 0, 16)
-		expect.OK(t, err)
-		if key == 0 {
-			break
-		}
-		before = append(before, uint16(key))
-	}
-	t.Cleanup(func() { set(before) })
-	set(pkeys)
-}
 
 // needInfiniBand gives both ports the default partition as limited members, partition 1
 // as full members, and partition 2 as one of each.
@@ -42,8 +14,8 @@ func needInfiniBand(t *testing.T) {
 	if !infiniBand() || !twoCards() {
 		t.Skip("needs --infiniband and --cards 2")
 	}
-	partition(t, 0, 0x7fff, 0x8001, 0x8002)
-	partition(t, 1, 0x7fff, 0x8001, 0x0002)
+	subnet.Partition(t, 0, 0x7fff, 0x8001, 0x8002)
+	subnet.Partition(t, 1, 0x7fff, 0x8001, 0x0002)
 }
 
 func TestInfiniBandWithoutAddresses(t *testing.T) {
@@ -60,7 +32,7 @@ func TestInfiniBandWithoutAddresses(t *testing.T) {
 	}
 	// The ping-pongs take the first partition.
 	expectRefusal(t, "ibv_rc_pingpong -e -g 0 -d mlx5_0", "ibv_rc_pingpong -e -g 0 -d mlx5_1 localhost", tcpListens, retriesExceeded)
-	partition(t, 0, 0xffff)
+	subnet.Partition(t, 0, 0xffff)
 	const options = " -e -c -n 20 -g 0"
 	for _, program := range []string{"ibv_rc_pingpong", "ibv_uc_pingpong", "ibv_ud_pingpong"} {
 		runPair(t, program+options+" -d mlx5_0", program+options+" -d mlx5_1 localhost", tcpListens)
@@ -69,16 +41,12 @@ func TestInfiniBandWithoutAddresses(t *testing.T) {
 
 func TestInfiniBandWithIPoIB(t *testing.T) {
 	needInfiniBand(t)
-	run(t, "modprobe ib_ipoib")
-	undo(t, "modprobe -r ib_ipoib")
-	for card := range 2 {
-		parent := fmt.Sprint("ib", card)
-		run(t, fmt.Sprintf("ip address add 10.80.0.%d/24 dev %s", 1+card, parent))
-		run(t, "ip link set "+parent+" up")
-		run(t, fmt.Sprintf("ip link add link %s name %[1]s.8001 up type ipoib pkey 0x8001", parent))
-		run(t, fmt.Sprintf("ip address add 10.81.0.%d/24 dev %s.8001", 1+card, parent))
-		awaitFile(t, "/sys/class/net/"+parent+".8001/carrier", "1")
-	}
+	subnet.IPoIB(t, `for card in 0 1; do
+		ip address add 10.80.0.$((card + 1))/24 dev ib$card
+		ip link set ib$card up
+		ip link add link ib$card name ib$card.8001 up type ipoib pkey 0x8001
+		ip address add 10.81.0.$((card + 1))/24 dev ib$card.8001
+	done`, "ib0", "ib0.8001", "ib1.8001")
 	a, b := pathsOf(t, "rping -s -a 10.81.0.2 -V -C 5", "rping -c -I 10.81.0.1 -a 10.81.0.2 -V -C 5", cmListens)
 	if a.Card != 0 || b.Card != 1 || a.PKey != 0x8001 || b.PKey != 0x8001 || a.DestinationLID != 6 || a.ServiceLevel != b.ServiceLevel {
 		t.Errorf("rping took the paths %+v and %+v", a, b)
@@ -86,12 +54,4 @@ func TestInfiniBandWithIPoIB(t *testing.T) {
 	runPair(t, "udaddy -b 10.81.0.1", "udaddy -b 10.81.0.2 -s 10.81.0.1", cmListens)
 	// Two limited members get no path, even where they are one port.
 	expectRefusal(t, "rping -s -a 10.80.0.1", "rping -c -a 10.80.0.1", cmListens, "RDMA_CM_EVENT_ROUTE_ERROR")
-}
-
-func TestInfiniBandCable(t *testing.T) {
-	needInfiniBand(t)
-	expect.OK(t, control.SetLink(1, false))
-	awaitFile(t, portFile(1, "state"), "1: DOWN")
-	expect.OK(t, control.SetLink(1, true))
-	awaitFile(t, portFile(1, "state"), "4: ACTIVE")
 }

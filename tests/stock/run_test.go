@@ -30,10 +30,6 @@ type program struct {
 func command(t *testing.T, line string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(t.Context(), 90*time.Second)
 	t.Cleanup(cancel)
-	return commandUntil(ctx, line)
-}
-
-func commandUntil(ctx context.Context, line string) *exec.Cmd {
 	words := strings.Fields(line)
 	return exec.CommandContext(ctx, words[0], words[1:]...)
 }
