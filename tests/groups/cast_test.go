@@ -17,6 +17,7 @@ import (
 
 	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/testbed"
+	programs "github.com/pureverbs/pureverbs/tests/internal/process"
 )
 
 // startCast runs the command for three members, each with a directory of its own. The root has its file from create.
@@ -52,14 +53,7 @@ func TestCast(t *testing.T) {
 
 // partialSize returns the size of the file that a receiver has open beside path, or -1 before it has one.
 func partialSize(p *process, path string) int64 {
-	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", p.cmd.Process.Pid))
-	for _, descriptor := range descriptors {
-		target, _ := os.Readlink(descriptor)
-		if info, err := os.Stat(descriptor); err == nil && filepath.Dir(target) == filepath.Dir(path) {
-			return info.Size()
-		}
-	}
-	return -1
+	return programs.OpenFileSize(p.cmd.Process.Pid, filepath.Dir(path))
 }
 
 func TestCastLeavesNothingAfterASignal(t *testing.T) {

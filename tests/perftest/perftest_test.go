@@ -3,79 +3,18 @@
 package perftest
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"os"
-	"os/exec"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
-	"time"
+
+	"github.com/pureverbs/pureverbs/tests/internal/process"
 )
 
 var tests = strings.Fields("send_bw write_bw read_bw atomic_bw send_lat write_lat read_lat atomic_lat")
-
-// A process is one end of a test.
-type process struct {
-	t      *testing.T
-	cmd    *exec.Cmd
-	output string // the name of its file
-	done   chan struct{}
-}
-
-func start(t *testing.T, line string) *process {
-	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), 90*time.Second)
-	words := strings.Fields(line)
-	output, err := os.CreateTemp(t.TempDir(), "output")
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer output.Close()
-	p := &process{t: t, cmd: exec.CommandContext(ctx, words[0], words[1:]...), output: output.Name(), done: make(chan struct{})}
-	p.cmd.Stdout, p.cmd.Stderr = output, output
-	if err := p.cmd.Start(); err != nil {
-		t.Fatal(err)
-	}
-	go func() {
-		_ = p.cmd.Wait() // wait looks at the status
-		close(p.done)
-	}()
-	t.Cleanup(func() {
-		cancel()
-		<-p.done
-		if t.Failed() {
-			t.Logf("%s: %v\n%s", line, p.cmd.ProcessState, p.text())
-		}
-	})
-	return p
-}
-
-func (p *process) text() string {
-	text, _ := os.ReadFile(p.output)
-	return string(text)
-}
-
-func (p *process) wait(status int) string {
-	p.t.Helper()
-	if <-p.done; p.cmd.ProcessState.ExitCode() != status {
-		p.t.Fatalf("%v: %v, want status %d", p.cmd.Args, p.cmd.ProcessState, status)
-	}
-	return p.text()
-}
-
-func (p *process) await(what string, happened func() bool) {
-	p.t.Helper()
-	for !happened() {
-		select {
-		case <-p.done:
-			p.t.Fatalf("%v ended before %s", p.cmd.Args, what)
-		case <-time.After(20 * time.Millisecond):
-		}
-	}
-}
 
 // listening reads the kernel's tables, since a server takes any connection for its client.
 func listening(port int) bool {
@@ -102,13 +41,13 @@ const (
 var lastPort = 19000
 
 // startPair starts a server and a client, each of which is ours or stock.
-func startPair(t *testing.T, serverKind, clientKind, test string) (server, client *process) {
+func startPair(t *testing.T, serverKind, clientKind, test string) (server, client *process.Process) {
 	t.Helper()
 	first, last := devices(t)
 	lastPort++
-	server = start(t, fmt.Sprintf("%s%s -F -p %d -d %s", serverKind, test, lastPort, first))
-	server.await("it listened", func() bool { return listening(lastPort) })
-	return server, start(t, fmt.Sprintf("%s%s -F -p %d -d %s 127.0.0.1", clientKind, test, lastPort, last))
+	server = process.Start(t, fmt.Sprintf("%s%s -F -p %d -d %s", serverKind, test, lastPort, first))
+	server.Await("it listened", func() bool { return listening(lastPort) })
+	return server, process.Start(t, fmt.Sprintf("%s%s -F -p %d -d %s 127.0.0.1", clientKind, test, lastPort, last))
 }
 
 // A table is the headings and the rows of an output, split into words.
@@ -133,7 +72,7 @@ func bothRoles(t *testing.T, test, want string) {
 	for _, role := range []struct{ name, server, client string }{{"server", ours, stock}, {"client", stock, ours}} {
 		t.Run(test+" as "+role.name, func(t *testing.T) {
 			serving, asking := startPair(t, role.server, role.client, test)
-			client, server := parseTable(asking.wait(0)), parseTable(serving.wait(0))
+			client, server := parseTable(asking.Wait(0)), parseTable(serving.Wait(0))
 			if len(client.rows) == 0 {
 				t.Fatal("the client printed no result")
 			}
@@ -208,7 +147,7 @@ func TestFlagsAgainstStock(t *testing.T) {
 func TestOutputAgainstStock(t *testing.T) {
 	skipIfShort(t)
 	stockServer, client := startPair(t, stock, ours, "write_bw -n 12 --report_gbit --output bandwidth")
-	if got, want := client.wait(0), stockServer.wait(0); got != want || !regexp.MustCompile(`^\d+\.\d{6}\n$`).MatchString(got) {
+	if got, want := client.Wait(0), stockServer.Wait(0); got != want || !regexp.MustCompile(`^\d+\.\d{6}\n$`).MatchString(got) {
 		t.Errorf("we print %q, and perftest prints the same figure as %q", got, want)
 	}
 }
@@ -226,7 +165,7 @@ func TestLoopbackJSON(t *testing.T) {
 			}
 		}
 	}
-	output := start(t, ours+"send_lat --loopback --json -e -c uc -n 10 -s 1k -d "+device).wait(0)
+	output := process.Start(t, ours+"send_lat --loopback --json -e -c uc -n 10 -s 1k -d "+device).Wait(0)
 	if err := json.Unmarshal([]byte(output), &report); err != nil {
 		t.Fatal(err)
 	}
@@ -241,12 +180,8 @@ func TestLoopbackJSON(t *testing.T) {
 func TestInterruptEndsBothSides(t *testing.T) {
 	skipIfShort(t)
 	server, client := startPair(t, ours, ours, "send_lat -D 1000")
-	client.await("it began", func() bool { return strings.Contains(client.text(), "#bytes") })
-	if err := client.cmd.Process.Signal(os.Interrupt); err != nil {
-		t.Fatal(err)
-	}
-	client.wait(130)
-	if output := server.wait(1); !strings.Contains(output, "the peer went away") {
-		t.Error("the server does not say that its peer left")
-	}
+	client.AwaitText("#bytes")
+	client.Signal(os.Interrupt)
+	client.Wait(130)
+	server.Wait(1, "the peer went away")
 }
