@@ -1,17 +1,16 @@
 package main
 
 import (
-	"context"
 	"fmt"
-	"io"
 	"net"
+	"net/netip"
 	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/perftest"
-	"github.com/pureverbs/pureverbs/uverbs"
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 )
 
 func newBenchCommand() *cobra.Command {
@@ -42,7 +41,7 @@ func newBenchCommand() *cobra.Command {
 // A benchmark is the command line of one test.
 type benchmark struct {
 	options        perftest.Options
-	device, host   string
+	host           string
 	port           int
 	json, loopback bool
 }
@@ -86,7 +85,47 @@ func (b *benchmark) check(cmd *cobra.Command, args []string) (err error) {
 }
 
 func (b *benchmark) run(cmd *cobra.Command, _ []string) error {
-	device, err := uverbs.Open(b.device)
+	out := perftest.Output{Table: cmd.OutOrStdout(), Progress: cmd.ErrOrStderr()}
+	if b.json {
+		out.Table = nil
+	}
+	report, err := b.measure(cmd, out)
+	if err != nil || !b.json {
+		return err
+	}
+	return writeJSON(cmd.OutOrStdout(), report)
+}
+
+func (b *benchmark) measure(cmd *cobra.Command, out perftest.Output) (report perftest.Report, err error) {
+	// The device depends on the peer, but a bad setting should show before a peer is used up.
+	err = b.onDevice(netip.Addr{}, func(host *perftest.Host) (err error) {
+		if b.loopback {
+			report, err = host.Loopback(cmd.Context(), out)
+		}
+		return err
+	})
+	if err != nil || b.loopback {
+		return report, err
+	}
+	meet, role := b.accept, perftest.Server
+	if b.host != "" {
+		meet, role = b.dial, perftest.Client
+	}
+	conn, err := meet(cmd)
+	if err != nil {
+		return report, err
+	}
+	defer conn.Close()
+	err = b.onDevice(rendezvous.PeerAddr(conn), func(host *perftest.Host) (err error) {
+		report, err = host.Run(cmd.Context(), conn, role, out)
+		return err
+	})
+	return report, err
+}
+
+// onDevice calls use with the test, prepared on the device for peer.
+func (b *benchmark) onDevice(peer netip.Addr, use func(*perftest.Host) error) error {
+	device, err := rendezvous.Open(b.options.Device, peer)
 	if err != nil {
 		return err
 	}
@@ -95,34 +134,29 @@ func (b *benchmark) run(cmd *cobra.Command, _ []string) error {
 	if err != nil {
 		return err
 	}
-
-	out, notices := perftest.Output{Table: cmd.OutOrStdout(), Progress: cmd.ErrOrStderr()}, cmd.OutOrStdout()
-	if b.json {
-		out.Table, notices = nil, cmd.ErrOrStderr()
-	} else if b.options.Figure != "" {
-		notices = io.Discard
-	}
-	var report perftest.Report
-	switch {
-	case b.loopback:
-		report, err = host.Loopback(cmd.Context(), out)
-	case b.host != "":
-		report, err = host.Dial(cmd.Context(), clientOf(cmd, b.host, b.port), out)
-	default:
-		report, err = b.serve(cmd.Context(), host, out, notices)
-	}
-	if err != nil || !b.json {
-		return err
-	}
-	return writeJSON(cmd.OutOrStdout(), report)
+	return use(host)
 }
 
-func (b *benchmark) serve(ctx context.Context, host *perftest.Host, out perftest.Output, notices io.Writer) (perftest.Report, error) {
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", ":"+strconv.Itoa(b.port))
+func (b *benchmark) dial(cmd *cobra.Command) (net.Conn, error) {
+	conn, err := clientOf(cmd, b.host, b.port).Dial(cmd.Context())
 	if err != nil {
-		return perftest.Report{}, fmt.Errorf("%w; choose another port with -p", err)
+		return nil, fmt.Errorf("reach the server: %w; start %v there, with the same -p", err, b.options.Test)
 	}
-	const notice = "* Waiting for client to connect... *"
-	fmt.Fprintf(notices, "\n%s\n%s\n%[1]s\n", strings.Repeat("*", len(notice)), notice)
-	return host.Serve(ctx, listener, out)
+	return conn, nil
+}
+
+func (b *benchmark) accept(cmd *cobra.Command) (net.Conn, error) {
+	listener, err := new(net.ListenConfig).Listen(cmd.Context(), "tcp", ":"+strconv.Itoa(b.port))
+	if err != nil {
+		return nil, fmt.Errorf("%w; choose another port with -p", err)
+	}
+	if b.options.Figure == "" {
+		notices := cmd.OutOrStdout()
+		if b.json {
+			notices = cmd.ErrOrStderr()
+		}
+		const notice = "* Waiting for client to connect... *"
+		fmt.Fprintf(notices, "\n%s\n%s\n%[1]s\n", strings.Repeat("*", len(notice)), notice)
+	}
+	return rendezvous.Accept(cmd.Context(), listener)
 }

@@ -23,10 +23,11 @@ func (b *benchmark) addFlags(cmd *cobra.Command) {
 		addNumberFlag(cmd, name, short, least, math.MaxInt32, usage, func(n int) { *value = time.Duration(n) * time.Second })
 	}
 
-	addDeviceFlag(cmd, &b.device, "the first usable device")
+	addDeviceFlag(cmd, &o.Device, onRouteOrFirst)
 	addSpelling(cmd, "device", "ib-dev")
 	number(&o.Port, "ib-port", "i", 1, 255, "use port `N` of the device (default: the first active one)")
-	number(&o.GIDIndex, "gid-index", "x", 0, 255, "use the GID with index `N` (default: RoCE v2 over IPv4; none on InfiniBand)")
+	number(&o.GIDIndex, "gid-index", "x", 0, 255, "use the GID with index `N` (default: on RoCE, one on the route to the peer, and IPv4 if possible)")
+	number(&o.PKeyIndex, "pkey_index", "", 0, math.MaxUint16, "use the partition with index `N` (default: the first of which the port is a full member)")
 	number(&b.port, "port", "p", 1, 65535, "meet the peer on TCP port `N` (default 18515)")
 	flags.BoolVar(&b.loopback, "loopback", false, "run both ends here, on one device")
 

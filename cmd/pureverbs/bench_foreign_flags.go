@@ -27,7 +27,7 @@ const (
 	data_validation_debug disable_pcie_relaxed dlid= dont_xchg_versions dualport/O encrypt_on_tx flow_label= flows=
 	force-link= gpu_touch= hop_limit/L= inline_recv= ipv6 kek_path= latency_gap= limit_bw/w= limit_msgrate/y=
 	log_active_dci_streams= log_dci_streams= mac_fwd/v mcg/g mmap= mmap-offset= mr_per_qp no_enhanced_reorder numa_node= odp
-	opencl_platform_id= out_json out_json_file= payload_file_path= perform_warm_up ph= pin_cores= pkey_index= rate_limit=
+	opencl_platform_id= out_json out_json_file= payload_file_path= perform_warm_up ph= pin_cores= rate_limit=
 	rate_limit_type= rate_units= rdma_cm/R recv_post_list= report-both report-counters/W= report-cycles/C report-per-port
 	report-unsorted/U reversed run_infinitely send_with_imm sig_before sig_offload tos/T= tph_mem= typical_pkt_size=
 	unsolicited_write use-null-mr use-srq use_cuda= use_cuda_bus_id= use_cuda_dmabuf use_cuda_pcie_mapping use_data_direct

@@ -5,12 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/pureverbs/pureverbs/group"
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -86,9 +89,25 @@ func newCastCommand() *cobra.Command {
 	flags.IntVar(&job.config.Rank, "rank", 0, "be the member with the `N`th address, counted from 0")
 	flags.TextVar(&job.algorithm, "algorithm", group.BinomialPipeline, "relay by `NAME`: binomial, chain, tree or sequential; the same for all members")
 	flags.DurationVar(&job.patience, "timeout", 5*time.Minute, "wait for the others to start for this `TIME`, or for ever if 0")
-	addDeviceFlag(cmd, &deviceName, "the one that has this member's address")
+	addDeviceFlag(cmd, &deviceName, "the one that has this member's address, or else any that reaches the others")
+	addPathFlags(cmd, &job.config.QP.Path)
 	flags.BoolVar(&list, "list", false, "only print the rank and address of each member")
 	return cmd
+}
+
+func addPathFlags(cmd *cobra.Command, path *uverbs.Path) {
+	addNumberFlag(cmd, "tclass", "", 0, math.MaxUint8, "send with traffic class `N`, on RoCE the DSCP times 4 plus the ECN bits (default: the kernel's)",
+		func(n int) { path.TrafficClass = uint8(n) })
+	addNumberFlag(cmd, "sl", "", 0, 15, "send with service level `N`, on RoCE the priority from 0 to 7 (default: the kernel's)",
+		func(n int) { path.ServiceLevel = uint8(n) })
+	cmd.Flags().Func("pkey", "use the InfiniBand partition with the hexadecimal `KEY` (default: one that the members share)", func(text string) error {
+		key, err := strconv.ParseUint(strings.TrimPrefix(strings.ToLower(strings.TrimSpace(text)), "0x"), 16, 16)
+		if err != nil || key&^routing.FullMember == 0 {
+			return errors.New("want a partition key in hexadecimal, such as 8001 or 0xffff")
+		}
+		path.PKey = uint16(key)
+		return nil
+	})
 }
 
 func listMembers(w io.Writer, members map[int]string) error {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -44,7 +45,7 @@ func newDevicesCommand() *cobra.Command {
 			return writeDeviceTable(cmd.OutOrStdout(), devices)
 		},
 	}
-	cmd.Flags().BoolVarP(&verbose, "verbose", "v", false, "open each device, and add its ports, GIDs, counters, limits and features")
+	cmd.Flags().BoolVarP(&verbose, "verbose", "v", false, "add each device's ports, GIDs, partitions, counters, limits and features")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }
@@ -75,6 +76,7 @@ type listedPort struct {
 	Gbps      float64           `json:"gbps"`
 	LID       uint16            `json:"lid"`
 	GIDs      []listedGID       `json:"gids"`
+	PKeys     []listedPKey      `json:"pkeys"`
 	Counters  map[string]uint64 `json:"counters"`
 }
 
@@ -85,6 +87,13 @@ type listedGID struct {
 	Netdev  string     `json:"netdev"`
 }
 
+type listedPKey struct {
+	Index int    `json:"index"`
+	Key   uint16 `json:"key"`
+	Full  bool   `json:"full_member"`
+}
+
+// listDevice opens the device even for a short listing, since only that shows whether its driver will do.
 func listDevice(info uverbs.DeviceInfo, verbose bool) listedDevice {
 	g := info.GUID
 	listed := listedDevice{
@@ -93,16 +102,30 @@ func listDevice(info uverbs.DeviceInfo, verbose bool) listedDevice {
 		GUID: fmt.Sprintf("%04x:%04x:%04x:%04x", g>>48, uint16(g>>32), uint16(g>>16), uint16(g)),
 	}
 	err := info.Err
-	if err == nil && verbose {
-		var dev *uverbs.Device
-		if dev, err = uverbs.Open(info.Name); err == nil {
-			err = cmp.Or(listed.addDetails(dev), dev.Close())
-		}
+	if err == nil {
+		err = listed.examine(verbose)
 	}
 	if err != nil {
-		listed.Error = err.Error()
+		listed.Active, listed.Error = false, err.Error()
 	}
 	return listed
+}
+
+func (l *listedDevice) examine(verbose bool) error {
+	dev, err := uverbs.Open(l.Name)
+	if err != nil {
+		return err
+	}
+	if verbose {
+		err = l.addDetails(dev)
+	}
+	return cmp.Or(err, dev.Close())
+}
+
+// isEmpty reports whether gid is an unused entry of an InfiniBand table, which has a subnet prefix but no GUID.
+func isEmpty(gid uverbs.GID) bool {
+	raw := gid.Addr.As16()
+	return gid.Type == uverbs.GIDInfiniBand && [8]byte(raw[8:]) == [8]byte{}
 }
 
 func (l *listedDevice) addDetails(dev *uverbs.Device) error {
@@ -119,15 +142,22 @@ func (l *listedDevice) addDetails(dev *uverbs.Device) error {
 		}
 		listed := listedPort{
 			Number: number, State: port.State.String(), LinkLayer: "InfiniBand",
-			MTU: port.MTU, MaxMTU: port.MaxMTU, Gbps: port.Gbps, LID: port.LID, GIDs: []listedGID{}, Counters: map[string]uint64{},
+			MTU: port.MTU, MaxMTU: port.MaxMTU, Gbps: port.Gbps, LID: port.LID, GIDs: []listedGID{}, PKeys: []listedPKey{}, Counters: map[string]uint64{},
 		}
 		if port.Ethernet {
 			listed.LinkLayer = "Ethernet"
 		}
-		for _, gid := range gids {
+		for _, gid := range slices.DeleteFunc(gids, isEmpty) {
 			listed.GIDs = append(listed.GIDs, listedGID{gid.Index, gid.Addr, gid.Type.String(), gid.Netdev})
 		}
-		counters, _ := dev.Counters(number) // a container may hide them, and the device works without
+		// A container may hide these two, and the device works without.
+		keys, _ := dev.PKeys(number)
+		counters, _ := dev.Counters(number)
+		for index, key := range keys {
+			if key&^routing.FullMember != 0 {
+				listed.PKeys = append(listed.PKeys, listedPKey{index, key, key&routing.FullMember != 0})
+			}
+		}
 		maps.Copy(listed.Counters, counters)
 		l.Ports = append(l.Ports, listed)
 	}
@@ -203,6 +233,13 @@ func writeDeviceDetails(w io.Writer, devices []listedDevice) error {
 			row(fmt.Sprint("port ", port.Number), fmt.Sprintf("%s, %s, %g Gb/s, MTU %d of %d, LID %d", port.State, port.LinkLayer, port.Gbps, port.MTU, port.MaxMTU, port.LID))
 			for _, gid := range port.GIDs {
 				row(fmt.Sprint("  GID ", gid.Index), strings.TrimSuffix(fmt.Sprintf("%v, %s, %s", gid.Address, gid.Type, gid.Netdev), ", "))
+			}
+			for _, pkey := range port.PKeys {
+				membership := "limited"
+				if pkey.Full {
+					membership = "full"
+				}
+				row(fmt.Sprint("  PKey ", pkey.Index), fmt.Sprintf("%#04x, %s member", pkey.Key, membership))
 			}
 			for _, name := range slices.Sorted(maps.Keys(port.Counters)) {
 				if value := port.Counters[name]; value != 0 {

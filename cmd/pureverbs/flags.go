@@ -16,9 +16,12 @@ import (
 
 var errNoServerPort = usageErrorf("a client needs the server's port, which is not 0")
 
+// onRouteOrFirst is the device that rendezvous.Open chooses.
+const onRouteOrFirst = "the one on the route to the peer, or else the first"
+
 // addDeviceFlag adds -d. fallback says which device is used without it.
 func addDeviceFlag(cmd *cobra.Command, name *string, fallback string) {
-	cmd.Flags().StringVarP(name, "device", "d", "", "use the device or network interface `NAME` (default: "+fallback+")")
+	cmd.Flags().StringVarP(name, "device", "d", "", "use the device `NAME`, or the one that this interface leads to (default: "+fallback+")")
 }
 
 // addNumberFlag adds a flag that calls set with a number from least to most.

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/pingpong"
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -28,7 +29,6 @@ type pingpongFlags struct {
 	config    pingpong.Config
 	tcpPort   uint16
 	host      string
-	device    string
 	transport string
 }
 
@@ -51,7 +51,7 @@ func newPingpongCommand() *cobra.Command {
 	}
 	flags, c := cmd.Flags(), &f.config
 	flags.SortFlags = false
-	addDeviceFlag(cmd, &f.device, "the one on the route to the peer")
+	addDeviceFlag(cmd, &c.Device, onRouteOrFirst)
 	addSpelling(cmd, "device", "ib-dev")
 	flags.IntVarP(&c.Port, "ib-port", "i", 0, "use port `N` of the device (default: the first active one)")
 	addNumberFlag(cmd, "gid-index", "g", 0, math.MaxUint8, "use the GID with index `N` (default: on RoCE, the one on the route to the peer)",
@@ -103,13 +103,7 @@ func (f *pingpongFlags) complete(cmd *cobra.Command, args []string) (err error) 
 }
 
 func (f *pingpongFlags) open(peer netip.Addr) (*uverbs.Device, error) {
-	if f.device == "" && peer.IsValid() {
-		// On InfiniBand, or with a separate network for TCP, no device is on the route.
-		if device, err := uverbs.OpenFor(peer); err == nil {
-			return device, nil
-		}
-	}
-	return uverbs.Open(f.device)
+	return rendezvous.Open(f.config.Device, peer)
 }
 
 func (f *pingpongFlags) serve(cmd *cobra.Command, port string) error {

@@ -63,8 +63,10 @@ const Auto = -1
 type Options struct {
 	Test Test
 
-	Port         int // -i
-	GIDIndex     int // -x
+	Device       string // -d
+	Port         int    // -i
+	GIDIndex     int    // -x
+	PKeyIndex    int
 	Transport    uverbs.Transport
 	MTU          int
 	QPs          int
@@ -99,7 +101,7 @@ type Options struct {
 
 // Defaults returns the options of a test that is given no flags.
 func Defaults(test Test) Options {
-	return Options{Test: test, GIDIndex: Auto, Inline: Auto, Margin: Auto, Timeout: 14, patience: 20 * time.Second}
+	return Options{Test: test, GIDIndex: Auto, PKeyIndex: Auto, Inline: Auto, Margin: Auto, Timeout: 14, patience: 20 * time.Second}
 }
 
 const (

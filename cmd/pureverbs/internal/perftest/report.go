@@ -18,6 +18,7 @@ type Settings struct {
 	Port          int     `json:"port"`
 	LinkLayer     string  `json:"link_layer"`
 	GIDIndex      *int    `json:"gid_index,omitempty"`
+	PKeyIndex     *int    `json:"pkey_index,omitempty"` // on InfiniBand
 	Connection    string  `json:"connection"`
 	MTU           int     `json:"mtu"`
 	QPs           int     `json:"qps"`
@@ -91,12 +92,21 @@ func (s *session) describe() error {
 		r.Local, r.Remote = append(r.Local, s.lanes[i].local), append(r.Remote, s.lanes[i].remote)
 	}
 	r.Settings = Settings{
-		Device: s.host.device.Name(), Port: s.host.port.Number, LinkLayer: "InfiniBand", GIDIndex: s.gidIndex(), Connection: s.Transport.String(),
+		Device: s.host.device.Name(), Port: s.host.port.Number, LinkLayer: "InfiniBand", Connection: s.Transport.String(),
 		MTU: s.MTU, QPs: s.QPs, TxDepth: s.TxDepth, RxDepth: s.RxDepth, PostList: s.PostList, CQMod: s.CQMod, Inline: s.Inline, Reads: s.Reads,
 		Bidirectional: s.Bidirectional, Events: s.Events, PeerVersion: s.version,
 	}
 	if s.host.port.Ethernet {
 		r.Settings.LinkLayer = "Ethernet"
+	} else {
+		attr, err := s.lanes[0].qp.Query()
+		if err != nil {
+			return err
+		}
+		r.Settings.PKeyIndex = new(attr.PKeyIndex)
+	}
+	if s.host.sendsGID {
+		r.Settings.GIDIndex = new(s.source.Index)
 	}
 	if s.Duration > 0 {
 		r.Settings.Duration, r.Settings.Margin = s.Duration.Seconds(), s.Margin.Seconds()
@@ -109,19 +119,4 @@ func (s *session) describe() error {
 	}
 	s.printHead()
 	return s.table.Flush()
-}
-
-// gidIndex returns the index of the GID in use, if there is one.
-func (s *session) gidIndex() (index *int) {
-	if s.GIDIndex != Auto {
-		return new(s.GIDIndex)
-	}
-	// An address has an entry for each version of RoCE, of which uverbs takes the latest.
-	best := s.host.source
-	for _, gid := range s.host.gids {
-		if gid.Addr == s.lanes[0].local.GID && gid.Type > best.Type {
-			best, index = gid, new(gid.Index)
-		}
-	}
-	return index
 }

@@ -9,6 +9,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -33,6 +34,7 @@ type session struct {
 	greeting
 	host    *Host
 	control control
+	source  uverbs.GID
 	// sends and receives say whether this end posts such requests.
 	sends, receives bool
 
@@ -112,9 +114,16 @@ func (s *session) run(ctx context.Context) error {
 // establish takes the steps up to the first round.
 func (s *session) establish() error {
 	send := s.Test.Verb == Send
-	return steps(s.greet, s.allocate,
+	return steps(s.locate, s.greet, s.allocate,
 		when(s.Test.Latency && !send, s.meet), s.swapAddresses, s.connectAll,
 		when(send, s.meet), s.swapAddresses, when(!send, s.meet), s.describe)
+}
+
+// locate comes first, because the MTU depends on the GID and is swapped before it.
+func (s *session) locate() error {
+	source, mtu, err := s.host.chooseSource(rendezvous.PeerAddr(s.control.conn))
+	s.source, s.MTU = source, min(s.MTU, mtu)
+	return err
 }
 
 func (s *session) greet() (err error) {

@@ -121,20 +121,21 @@ func checkResult(t *testing.T, o Options, r Result) {
 
 func TestEveryTestWithEveryOption(t *testing.T) {
 	variants := map[string]func(*Options){
-		"plain":    nil,
-		"-b":       func(o *Options) { o.Bidirectional = true },
-		"-b -e -q": func(o *Options) { o.Bidirectional, o.Events, o.QPs = true, true, 3 },
-		"-e":       func(o *Options) { o.Events = true },
-		"-q -t -Q": func(o *Options) { o.QPs, o.TxDepth, o.CQMod, o.Size, o.Iterations = 4, 7, 5, 8, 203 },
-		"-t -r":    func(o *Options) { o.TxDepth, o.RxDepth, o.Iterations, o.Size = 5, 3, 52, 9 },
-		"-l":       func(o *Options) { o.PostList, o.TxDepth = 4, 10 },
-		"-l -Q -I": func(o *Options) { o.PostList, o.CQMod, o.Inline, o.Size = 6, 2, 100, 100 },
-		"-I":       func(o *Options) { o.Inline, o.Size, o.Iterations = 100, 70, 300 },
-		"-I 0 -m":  func(o *Options) { o.Inline, o.Size, o.MTU = 0, 1001, 256 },
-		"-c UC":    func(o *Options) { o.Transport = uverbs.UC },
-		"-c UD":    func(o *Options) { o.Transport, o.Size, o.Iterations = uverbs.UD, 64, 100 },
-		"-x -u -N": func(o *Options) { o.GIDIndex, o.Timeout, o.NoPeak, o.Gbits = 0, 0, !o.Test.Latency, true },
-		"-o -A":    func(o *Options) { o.Reads, o.CompareSwap = 2, o.Test.Verb == Atomic },
+		"plain":        nil,
+		"-b":           func(o *Options) { o.Bidirectional = true },
+		"-b -e -q":     func(o *Options) { o.Bidirectional, o.Events, o.QPs = true, true, 3 },
+		"-e":           func(o *Options) { o.Events = true },
+		"-q -t -Q":     func(o *Options) { o.QPs, o.TxDepth, o.CQMod, o.Size, o.Iterations = 4, 7, 5, 8, 203 },
+		"-t -r":        func(o *Options) { o.TxDepth, o.RxDepth, o.Iterations, o.Size = 5, 3, 52, 9 },
+		"-l":           func(o *Options) { o.PostList, o.TxDepth = 4, 10 },
+		"-l -Q -I":     func(o *Options) { o.PostList, o.CQMod, o.Inline, o.Size = 6, 2, 100, 100 },
+		"-I":           func(o *Options) { o.Inline, o.Size, o.Iterations = 100, 70, 300 },
+		"-I 0 -m":      func(o *Options) { o.Inline, o.Size, o.MTU = 0, 1001, 256 },
+		"-c UC":        func(o *Options) { o.Transport = uverbs.UC },
+		"-c UD":        func(o *Options) { o.Transport, o.Size, o.Iterations = uverbs.UD, 64, 100 },
+		"-x -u -N":     func(o *Options) { o.GIDIndex, o.Timeout, o.NoPeak, o.Gbits = 0, 0, !o.Test.Latency, true },
+		"--pkey_index": func(o *Options) { o.PKeyIndex = 0 },
+		"-o -A":        func(o *Options) { o.Reads, o.CompareSwap = 2, o.Test.Verb == Atomic },
 	}
 	for name, change := range variants {
 		ran := 0
@@ -397,12 +398,13 @@ func TestLoopback(t *testing.T) {
 		t.Errorf("report %+v, %v", report, err)
 	}
 	for want, change := range map[string]func(*Options){
-		"has no such GID; it has [0]": func(o *Options) { o.GIDIndex = 99 },
-		"port":                        func(o *Options) { o.Port = 9 },
-		"at most the MTU, 256":        func(o *Options) { o.Transport, o.Size, o.MTU = uverbs.UD, 257, 256 },
-		"-I 912":                      func(o *Options) { o.Inline = 912 },
-		"lower -s or -q":              func(o *Options) { o.Size, o.QPs = maxSize, 16384 },
-		"lower -q, -t or -r":          func(o *Options) { o.Size, o.QPs, o.Iterations, o.RxDepth = 8, 1000, 16000, 16000 },
+		"no GID 99; leave -x out, or -x 0": func(o *Options) { o.GIDIndex = 99 },
+		"no such partition":                func(o *Options) { o.PKeyIndex = 1 },
+		"port":                             func(o *Options) { o.Port = 9 },
+		"at most the MTU, 256":             func(o *Options) { o.Transport, o.Size, o.MTU = uverbs.UD, 257, 256 },
+		"-I 912":                           func(o *Options) { o.Inline = 912 },
+		"lower -s or -q":                   func(o *Options) { o.Size, o.QPs = maxSize, 16384 },
+		"lower -q, -t or -r":               func(o *Options) { o.Size, o.QPs, o.Iterations, o.RxDepth = 8, 1000, 16000, 16000 },
 	} {
 		_, err := loop(change)
 		expect.Text(t, err, want)

@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"net"
 	"net/netip"
-	"slices"
 	"time"
 
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -18,12 +18,14 @@ const maxMemory = min(16<<30, math.MaxInt)
 
 // A Host is a test that has been checked against a device, and can be run with a peer.
 type Host struct {
-	device  *uverbs.Device
-	port    uverbs.PortAttr
-	attr    uverbs.DeviceAttr
-	gids    []uverbs.GID
-	source  uverbs.GID // from -x
-	options Options
+	device   *uverbs.Device
+	port     uverbs.PortAttr
+	attr     uverbs.DeviceAttr
+	wanted   uverbs.GID // as far as -x or -d selects one
+	sendsGID bool
+	// partition is that of --pkey_index, or nil for the library's default.
+	partition *uverbs.InitAttr
+	options   Options
 	// sizeGiven says that the size is the user's, and so must not be cut to fit a datagram.
 	sizeGiven bool
 }
@@ -38,30 +40,32 @@ func Prepare(device *uverbs.Device, options Options) (*Host, error) {
 	if h.attr, err = device.Attr(); err != nil {
 		return nil, err
 	}
-	if h.port, err = device.Port(options.Port); err != nil {
+	selection := rendezvous.Selection{Name: options.Device, Port: options.Port, GIDIndex: options.GIDIndex, GIDFlag: "-x"}
+	h.port, h.wanted, err = selection.Resolve(device)
+	if err != nil {
 		return nil, err
 	}
-	if h.port.State != uverbs.PortActive {
-		return nil, fmt.Errorf("port %d of %s is %v; bring it up, or choose another with -d and -i", h.port.Number, device.Name(), h.port.State)
-	}
-	if h.gids, err = device.GIDs(h.port.Number); err != nil {
-		return nil, err
-	}
-	if options.GIDIndex != Auto {
-		i := slices.IndexFunc(h.gids, func(g uverbs.GID) bool { return g.Index == options.GIDIndex })
-		if i < 0 {
-			return nil, fmt.Errorf("-x %d: port %d of %s has no such GID; it has%s", options.GIDIndex, h.port.Number, device.Name(), listGIDs(h.gids))
-		}
-		h.source = h.gids[i]
-	}
-	return h, h.fitDevice()
+	h.sendsGID = selection.SendsGID(h.port)
+	return h, cmp.Or(h.choosePartition(), h.fitDevice())
 }
 
-func listGIDs(gids []uverbs.GID) (list string) {
-	for _, gid := range gids {
-		list += fmt.Sprintf(" [%d] %v", gid.Index, gid)
+func (h *Host) choosePartition() error {
+	index := h.options.PKeyIndex
+	if index == Auto {
+		return nil
 	}
-	return cmp.Or(list, " none")
+	keys, err := h.device.PKeys(h.port.Number)
+	if err != nil {
+		return err
+	}
+	if index >= len(keys) || keys[index]&^routing.FullMember == 0 {
+		return fmt.Errorf("--pkey_index %d: port %d of %s has no such partition; `pureverbs devices -v` lists those that it has", index, h.port.Number, h.device.Name())
+	}
+	h.partition = &uverbs.InitAttr{PKeyIndex: index}
+	if index == 0 { // which would mean the default
+		h.partition.PKey = keys[0]
+	}
+	return nil
 }
 
 func (h *Host) fitDevice() error {
@@ -101,17 +105,18 @@ func (h *Host) fitDatagram(o *Options) error {
 	return nil
 }
 
-// sourceFor returns the GID of -x, or else the one that the control connection
-// uses, which the peer is known to reach. The zero GID leaves the choice to uverbs.
-func (h *Host) sourceFor(conn net.Conn) uverbs.GID {
-	if local, ok := conn.LocalAddr().(*net.TCPAddr); ok && !h.source.Addr.IsValid() {
-		// Stock perftest prefers IPv4, and both ends must use one version.
-		addr := local.AddrPort().Addr().Unmap()
-		if addr.Is4() && slices.ContainsFunc(h.gids, func(g uverbs.GID) bool { return g.Addr == addr }) {
-			return uverbs.GID{Addr: addr}
-		}
+// chooseSource returns the GID to send from and its MTU. The route to peer, if the port has one, decides
+// the interface. It does not decide the IP version: both ends must use the same, and stock perftest prefers IPv4.
+func (h *Host) chooseSource(peer netip.Addr) (uverbs.GID, int, error) {
+	routed, mtu, err := h.device.Source(h.port.Number, h.wanted, peer)
+	if err != nil || !routed.Addr.Is6() || h.wanted.Addr.IsValid() {
+		return routed, mtu, err
 	}
-	return h.source
+	best, _, err := h.device.Source(h.port.Number, uverbs.GID{Ifindex: routed.Ifindex}, netip.Addr{})
+	if err == nil && best.Addr.Is4() && !best.Addr.IsLinkLocalUnicast() {
+		return best, mtu, nil
+	}
+	return routed, mtu, err
 }
 
 // completions returns how many completions can be waiting at once.
@@ -166,7 +171,7 @@ func (s *session) allocate() (err error) {
 
 	config := uverbs.QPConfig{
 		Transport: s.Transport, SendCQ: s.cq, SendDepth: s.TxDepth, RecvDepth: s.RxDepth, MaxSendSGE: 1, MaxRecvSGE: 1,
-		MaxInline: cmp.Or(s.Inline, -1), Port: s.host.port.Number, Source: s.host.sourceFor(s.control.conn),
+		MaxInline: cmp.Or(s.Inline, -1), Port: s.host.port.Number, Source: s.source,
 	}
 	region := s.memory.Remote()
 	s.lanes = make([]lane, s.QPs)
@@ -175,13 +180,16 @@ func (s *session) allocate() (err error) {
 		if l.qp, err = s.pd.NewQP(config); err != nil {
 			return err
 		}
+		if s.host.partition != nil {
+			if err := l.qp.Init(*s.host.partition); err != nil {
+				return err
+			}
+		}
 		l.outbox, l.inbox = i*each, i*each+s.span+headroom
 		end := l.qp.Endpoint()
 		l.local = Address{LID: end.LID, Reads: uint16(s.Reads), QPN: end.QPN, PSN: end.PSN, RKey: region.Key, VAddr: region.Addr + uint64(l.inbox)}
-		if s.host.port.Ethernet || s.GIDIndex != Auto {
-			if l.local.GID = end.GID; !end.GID.IsValid() {
-				return fmt.Errorf("port %d of %s has no GID; give its network interface an IP address", s.host.port.Number, s.host.device.Name())
-			}
+		if s.host.sendsGID {
+			l.local.GID = end.GID
 		}
 	}
 	return nil
@@ -206,9 +214,7 @@ func (s *session) connect(l *lane) error {
 	remote := uverbs.Endpoint{GID: l.remote.GID, LID: l.remote.LID, QPN: l.remote.QPN, PSN: l.remote.PSN}
 	path := uverbs.Path{ServiceLevel: uint8(s.ServiceLevel), TrafficClass: uint8(s.TrafficClass), Global: remote.GID.IsValid()}
 	if s.Transport == uverbs.UD {
-		source := s.host.source
-		source.Addr = l.local.GID
-		route, err := s.pd.NewAH(remote, uverbs.AHConfig{Port: s.host.port.Number, Source: source, Path: path})
+		route, err := s.pd.NewAH(remote, uverbs.AHConfig{Port: s.host.port.Number, Source: s.source, Path: path})
 		if err != nil {
 			return err
 		}

@@ -54,6 +54,9 @@ func (s *session) printHead() {
 	if settings.GIDIndex != nil {
 		line(true, "GID index", *settings.GIDIndex, "")
 	}
+	if settings.PKeyIndex != nil {
+		line(*settings.PKeyIndex != 0, "PKey index", *settings.PKeyIndex, "")
+	}
 	line(!s.Test.Verb.fetches(), "Max inline data", s.Inline, "[B]")
 	line(s.Test.Verb.fetches(), "Outstand reads", s.Reads, "")
 	s.printf(" rdma_cm QPs\t : OFF\n Data ex. method : Ethernet\n")

@@ -19,8 +19,9 @@ import (
 type Config struct {
 	// Open opens the device for a peer, whose address may be unknown.
 	Open     func(peer netip.Addr) (*uverbs.Device, error)
-	Port     int // 0 for the first active one
-	GIDIndex int // negative to choose by the route
+	Device   string // the name that Open goes by, which may be that of an interface
+	Port     int    // 0 for the first active one
+	GIDIndex int    // negative to choose by the route
 
 	Transport    uverbs.Transport
 	SRQ          bool

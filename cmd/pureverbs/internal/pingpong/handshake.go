@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"net/netip"
 	"os"
 	"time"
 
@@ -28,7 +27,7 @@ func Dial(ctx context.Context, client rendezvous.Client, config Config) (err err
 	}
 	h := newHandshake(ctx, conn, &config)
 	defer h.close()
-	s, err := newSide(&config, h.peerAddr(), true)
+	s, err := newSide(&config, rendezvous.PeerAddr(conn), true)
 	if err != nil {
 		return err
 	}
@@ -62,7 +61,12 @@ func Serve(ctx context.Context, listener net.Listener, config Config) (err error
 	if err != nil {
 		return err
 	}
-	s, err := newSide(&config, remotes[0].GID, false)
+	// The GID says more than the TCP connection does, unless it is link-local and so lacks a zone, or absent as on InfiniBand.
+	peer := remotes[0].GID
+	if met := rendezvous.PeerAddr(conn); !peer.IsValid() || peer.IsLinkLocalUnicast() && met.IsLinkLocalUnicast() {
+		peer = met
+	}
+	s, err := newSide(&config, peer, false)
 	if err != nil {
 		return err
 	}
@@ -94,15 +98,6 @@ func newHandshake(ctx context.Context, conn net.Conn, config *Config) *handshake
 func (h *handshake) close() {
 	h.stop()
 	_ = h.conn.Close()
-}
-
-// peerAddr returns no address for a loopback one, which says nothing about the peer's device.
-func (h *handshake) peerAddr() netip.Addr {
-	peer, err := netip.ParseAddrPort(h.conn.RemoteAddr().String())
-	if err != nil || peer.Addr().IsLoopback() {
-		return netip.Addr{}
-	}
-	return peer.Addr()
 }
 
 // allowTime starts the time limit. It fails only on a closed connection, as the next read or write then does.

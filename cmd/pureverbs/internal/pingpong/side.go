@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
-	"slices"
 	"time"
 
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -27,6 +27,7 @@ type side struct {
 
 	device *uverbs.Device
 	port   uverbs.PortAttr
+	wanted uverbs.GID // as far as -g or -d selects one
 	pd     *uverbs.PD
 	cq     *uverbs.CQ
 	srq    *uverbs.SRQ // or nil
@@ -57,7 +58,7 @@ func newSide(config *Config, peer netip.Addr, client bool) (*side, error) {
 func (s *side) close() error { return s.device.Close() }
 
 func (s *side) setUp(peer netip.Addr) (err error) {
-	if err := s.choosePort(); err != nil {
+	if err := s.choosePort(peer); err != nil {
 		return err
 	}
 	// A lane has one message on its way at most. So to check each in a buffer
@@ -81,17 +82,30 @@ func (s *side) setUp(peer netip.Addr) (err error) {
 	return nil
 }
 
-func (s *side) choosePort() (err error) {
-	if s.port, err = s.device.Port(s.Port); err != nil {
+func (c *Config) selection() rendezvous.Selection {
+	return rendezvous.Selection{Name: c.Device, Port: c.Port, GIDIndex: c.GIDIndex, GIDFlag: "-g"}
+}
+
+func (s *side) choosePort(peer netip.Addr) (err error) {
+	s.port, s.wanted, err = s.selection().Resolve(s.device)
+	if err != nil {
 		return err
 	}
+	mtu, owner := s.port.MTU, "the port"
+	if peer.IsValid() || s.wanted != (uverbs.GID{}) { // or else it is too early to know the interface
+		source, sourceMTU, err := s.device.Source(s.port.Number, s.wanted, peer)
+		if err != nil {
+			return err
+		}
+		if sourceMTU < mtu {
+			mtu, owner = sourceMTU, source.Netdev
+		}
+	}
 	switch {
-	case s.port.State != uverbs.PortActive:
-		return fmt.Errorf("port %d of %s is %v; bring its link up, or choose another with -d and -i", s.port.Number, s.device.Name(), s.port.State)
-	case s.Transport == uverbs.UD && s.Size > s.port.MTU:
-		return fmt.Errorf("-s is %d, but a datagram must fit the port's MTU of %d", s.Size, s.port.MTU)
-	case s.Transport != uverbs.UD && s.MTU > s.port.MTU:
-		return fmt.Errorf("-m is %d, but the port's MTU is %d", s.MTU, s.port.MTU)
+	case s.Transport == uverbs.UD && s.Size > mtu:
+		return fmt.Errorf("-s is %d, but a datagram must fit %s's MTU of %d", s.Size, owner, mtu)
+	case s.Transport != uverbs.UD && s.MTU > mtu:
+		return fmt.Errorf("-m is %d, but %s's MTU is %d", s.MTU, owner, mtu)
 	}
 	return nil
 }
@@ -128,12 +142,7 @@ func (s *side) openQueues(peer netip.Addr, depth int) (err error) {
 	if s.cq, err = s.device.NewCQ(cqConfig); err != nil {
 		return fmt.Errorf("make room for -r %d: %w", s.RecvDepth, err)
 	}
-	config := uverbs.QPConfig{Transport: s.Transport, SendCQ: s.cq, SendDepth: 1, MaxSendSGE: 1, Port: s.port.Number}
-	if s.GIDIndex < 0 {
-		config.Peer = peer
-	} else if config.Source, err = s.indexedGID(); err != nil {
-		return err
-	}
+	config := uverbs.QPConfig{Transport: s.Transport, SendCQ: s.cq, SendDepth: 1, MaxSendSGE: 1, Port: s.port.Number, Source: s.wanted, Peer: peer}
 	if !s.SRQ {
 		config.RecvDepth, config.MaxRecvSGE = depth, 1
 	} else if config.SRQ, err = s.pd.NewSRQ(uverbs.SRQConfig{Depth: depth, MaxSGE: 1}); err != nil {
@@ -156,21 +165,6 @@ func (s *side) openQueues(peer netip.Addr, depth int) (err error) {
 	return nil
 }
 
-func (s *side) indexedGID() (uverbs.GID, error) {
-	gids, err := s.device.GIDs(s.port.Number)
-	if err != nil {
-		return uverbs.GID{}, err
-	}
-	if i := slices.IndexFunc(gids, func(g uverbs.GID) bool { return g.Index == s.GIDIndex }); i >= 0 {
-		return gids[i], nil
-	}
-	choices := ""
-	for _, gid := range gids {
-		choices += fmt.Sprintf(", or -g %d for %v", gid.Index, gid)
-	}
-	return uverbs.GID{}, fmt.Errorf("port %d of %s has no GID %d; leave -g out%s", s.port.Number, s.device.Name(), s.GIDIndex, choices)
-}
-
 func (s *side) postRecv(buffer int) (err error) {
 	req := work.Recv{ID: uint64(buffer), Local: []work.SGE{s.mr.Slice(s.bufferStart(buffer), s.bufferStart(buffer+1))}}
 	if s.srq != nil {
@@ -185,8 +179,8 @@ func (s *side) endpoints() []uverbs.Endpoint {
 	endpoints := make([]uverbs.Endpoint, len(s.lanes))
 	for i, l := range s.lanes {
 		endpoints[i] = l.qp.Endpoint()
-		if !s.port.Ethernet && s.GIDIndex < 0 {
-			endpoints[i].GID = netip.Addr{} // a GID asks the peer for routing headers
+		if !s.selection().SendsGID(s.port) {
+			endpoints[i].GID = netip.Addr{}
 		}
 	}
 	return endpoints
@@ -194,8 +188,8 @@ func (s *side) endpoints() []uverbs.Endpoint {
 
 func (s *side) connect(remotes []uverbs.Endpoint) error {
 	for i, remote := range remotes {
-		if s.port.Ethernet && !remote.GID.IsValid() {
-			return errors.New("the peer sent no GID, which RoCE needs; give it -g with an index from `ibv_devinfo -v`")
+		if (s.port.Ethernet || s.port.NeedsGRH) && !remote.GID.IsValid() {
+			return errors.New("the peer sent no GID, which this port needs; give it -g with an index from `ibv_devinfo -v`")
 		}
 		if err := s.connectLane(s.lanes[i], remote); err != nil {
 			return fmt.Errorf("connect to the peer at %s (check -g on both sides): %w", describe(remote), err)

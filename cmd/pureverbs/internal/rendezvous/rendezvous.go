@@ -1,5 +1,5 @@
-// Package rendezvous brings together the two ends of a test. They may start in
-// either order, and either one's host may die.
+// Package rendezvous brings together the two ends of a test. They may start in either
+// order, meet on another network than they measure, and lose each other's host.
 package rendezvous
 
 import (

@@ -9,26 +9,6 @@ import (
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 )
 
-// Serve runs the test with the first client of listener, which it closes.
-func (h *Host) Serve(ctx context.Context, listener net.Listener, out Output) (Report, error) {
-	conn, err := rendezvous.Accept(ctx, listener)
-	if err != nil {
-		return Report{}, err
-	}
-	defer conn.Close()
-	return h.Run(ctx, conn, Server, out)
-}
-
-// Dial runs the test with the server of client.
-func (h *Host) Dial(ctx context.Context, client rendezvous.Client, out Output) (Report, error) {
-	conn, err := h.dial(ctx, client)
-	if err != nil {
-		return Report{}, err
-	}
-	defer conn.Close()
-	return h.Run(ctx, conn, Client, out)
-}
-
 // Loopback runs both ends on the one device, and returns the client's report.
 func (h *Host) Loopback(ctx context.Context, out Output) (Report, error) {
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
@@ -36,9 +16,9 @@ func (h *Host) Loopback(ctx context.Context, out Output) (Report, error) {
 		return Report{}, fmt.Errorf("join the two ends: %w", err)
 	}
 	defer listener.Close()
-	client, err := h.dial(ctx, rendezvous.Client{Address: listener.Addr().String()})
+	client, err := rendezvous.Client{Address: listener.Addr().String()}.Dial(ctx)
 	if err != nil {
-		return Report{}, err
+		return Report{}, fmt.Errorf("join the two ends: %w", err)
 	}
 	defer client.Close()
 	server, err := rendezvous.Accept(ctx, listener)
@@ -62,12 +42,4 @@ func (h *Host) Loopback(ctx context.Context, out Output) (Report, error) {
 	}
 	serving.Wait()
 	return report, context.Cause(ctx)
-}
-
-func (h *Host) dial(ctx context.Context, client rendezvous.Client) (net.Conn, error) {
-	conn, err := client.Dial(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("reach the server: %w; start %v there, with the same -p", err, h.options.Test)
-	}
-	return conn, nil
 }
