@@ -16,11 +16,13 @@ jobs:
       # The guests' kernels come from this release's archive.
       image: golang:1.26-bookworm
       options: --device /dev/kvm
-    env:
-      # The checkout belongs to another user than the container's, so git refuses it.
-      GOFLAGS: -buildvcs=false
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The stage "compat" builds the released commit.
+          fetch-depth: 0
+      # The checkout belongs to another user than the container's, so git would refuse it.
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: tests/run
 
   in-process:
