@@ -57,6 +57,7 @@ func Guest() bool { return *deviceFlag == "" && Real() }
 type Node struct {
 	Device *uverbs.Device
 	// Addr is the device's IP address, by preference IPv4. Nodes that share a real device share it.
+	// It is the zero Addr for a port without one, as on InfiniBand without IPoIB.
 	Addr netip.Addr
 	// Name is the name of the device.
 	Name string

@@ -46,7 +46,7 @@ func TestInChild(t *testing.T) {
 	ran := false
 	InChild(t, func() {
 		ran = true
-		if node := One(t); !node.Addr.IsValid() && (Guest() || !Real()) {
+		if node := One(t); !node.Addr.IsValid() && (os.Getenv(addrsVariable) != "" || !Real()) {
 			t.Errorf("%s has no address", node.Name)
 		}
 	})

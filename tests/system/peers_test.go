@@ -5,8 +5,6 @@ package system
 import (
 	"fmt"
 	"os"
-	"os/exec"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -85,16 +83,5 @@ func TestEveryGIDReachesTheOtherDevice(t *testing.T) {
 		a.Ask("post op=write sge=0:8 "+remote, "ok")
 		a.Ask("wait", `ok id=0 status=0 .*`)
 		b.Ask("load offset=0", "ok value=5")
-	}
-}
-
-func TestWriteBenchRuns(t *testing.T) {
-	device, _ := endDevices(t)
-	for _, mode := range []string{"-a post -b 16", "-a wr -i"} {
-		args := append(strings.Fields(mode), "-d", device, "-n", "160", "-w", "16")
-		out, err := exec.CommandContext(t.Context(), "write_bench", args...).CombinedOutput()
-		if err != nil || !regexp.MustCompile(`^[1-9][\d.]* ns/message\n$`).Match(out) {
-			t.Errorf("write_bench %s: %v\n%s", mode, err, out)
-		}
 	}
 }

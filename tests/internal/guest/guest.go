@@ -46,6 +46,9 @@ type Config struct {
 	Output            io.Writer     // the command's standard output and error; os.Stdout by default
 	Console           io.Writer     // if set, gets the kernel's whole log as it is written
 
+	// PackageFlags has further flags for the tests of single packages, by their directory as in "./qp".
+	PackageFlags map[string][]string
+
 	Model connectx.Options // the variant of the device "mlx5"
 }
 

@@ -54,7 +54,8 @@ func (j *Job) buildTests(ctx context.Context, patterns, flags []string) error {
 		}
 		for _, p := range batch {
 			binary := path.Join(jobMount, dir, p.binary()+".test")
-			j.script += "run " + shellWords(append([]string{p.ImportPath, p.Dir, binary}, testFlags(flags)...)...) + "\n"
+			own := j.config.PackageFlags[RelativeDir(j.config.Dir, p.Dir)]
+			j.script += "run " + shellWords(append([]string{p.ImportPath, p.Dir, binary}, testFlags(slices.Concat(flags, own))...)...) + "\n"
 			if j.config.isCluster() {
 				j.script += fmt.Sprintf(packageEnd, cluster.ControlPort, cluster.DepthPackage, shellWords("the end of "+p.ImportPath))
 			}
@@ -63,6 +64,9 @@ func (j *Job) buildTests(ctx context.Context, patterns, flags []string) error {
 	j.script += "exit $failed"
 	return nil
 }
+
+// RelativeDir spells the directory of a package under root as go test takes it.
+func RelativeDir(root, dir string) string { return "." + strings.TrimPrefix(dir, root) }
 
 // testingFlags are the flags of go test that a test binary spells -test.NAME.
 var testingFlags = strings.Fields(`bench benchmem benchtime blockprofile blockprofilerate count cpu cpuprofile failfast
