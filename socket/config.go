@@ -39,7 +39,8 @@ type Config struct {
 	// MaxReply is the largest reply that a Sender takes; 256 bytes by default and at least 64.
 	MaxReply int
 
-	// Linger is how long a Sender's Close waits for pending messages; 5 s by default, and not at all if negative.
+	// Linger is how long a Sender's Close waits for pending messages, and over TCP a Receiver's for
+	// its replies; 5 s by default, and not at all if negative.
 	Linger time.Duration
 	// KeepAlive, Spin and QP are as in Dialer.
 	KeepAlive time.Duration

@@ -1,8 +1,12 @@
 package socket
 
 import (
+	"errors"
 	"io"
 	"net"
+	"os"
+	"sync/atomic"
+	"syscall"
 	"time"
 )
 
@@ -19,6 +23,12 @@ type transport interface {
 type Conn struct {
 	transport transport
 	fallback  error
+
+	// Over TCP, these tell Close what to wait for.
+	writes   atomic.Int32 // under way
+	timedOut atomic.Bool  // whether the last one has
+	broken   atomic.Bool  // whether one has reported the end of the connection
+	shut     atomic.Bool
 }
 
 // Transport returns "rdma" or "tcp".
@@ -38,17 +48,42 @@ func (c *Conn) Fallback() error { return c.fallback }
 func (c *Conn) Read(p []byte) (int, error) { return c.transport.Read(p) }
 
 // Write returns once p is copied and on its way. It waits while the peer's buffer is full.
-func (c *Conn) Write(p []byte) (int, error) { return c.transport.Write(p) }
+func (c *Conn) Write(p []byte) (int, error) {
+	if s, isRDMA := c.transport.(*stream); isRDMA {
+		return s.Write(p)
+	}
+	c.writes.Add(1)
+	n, err := c.transport.Write(p)
+	c.wrote(err)
+	return n, err
+}
+
+func (c *Conn) wrote(err error) {
+	c.timedOut.Store(errors.Is(err, os.ErrDeadlineExceeded))
+	if errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.ETIMEDOUT) {
+		c.broken.Store(true)
+	}
+	c.writes.Add(-1)
+}
 
 // ReadFrom writes what r yields until io.EOF. Over RDMA, r reads straight into registered memory.
-func (c *Conn) ReadFrom(r io.Reader) (int64, error) { return c.transport.ReadFrom(unwrap(r)) }
+func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
+	c.writes.Add(1)
+	n, err := c.transport.ReadFrom(unwrap(r))
+	c.wrote(err)
+	return n, err
+}
 
 // WriteTo reads until io.EOF. Over RDMA, w is given the receive buffers themselves.
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
-	if other, is := w.(*Conn); is {
-		w = other.transport
+	other, is := w.(*Conn)
+	if !is {
+		return c.transport.WriteTo(w)
 	}
-	return c.transport.WriteTo(w)
+	other.writes.Add(1)
+	n, err := c.transport.WriteTo(other.transport)
+	other.wrote(err)
+	return n, err
 }
 
 // unwrap lets two TCP connections find each other, and splice.
@@ -60,12 +95,31 @@ func unwrap(r io.Reader) io.Reader {
 }
 
 // CloseWrite ends this side's data: the peer reads all that was written, and then io.EOF.
-func (c *Conn) CloseWrite() error { return c.transport.CloseWrite() }
+// Over RDMA it waits and reports as Close does. Over TCP it leaves both to Close.
+func (c *Conn) CloseWrite() error {
+	err := c.transport.CloseWrite()
+	if err == nil {
+		c.shut.Store(true)
+	}
+	return err
+}
 
 // Close is CloseWrite that also frees the connection, and fails pending calls with
-// net.ErrClosed. Over RDMA it returns when the peer's machine has all that was
-// written, which takes a round trip whether or not the peer reads.
-func (c *Conn) Close() error { return c.transport.Close() }
+// net.ErrClosed. It waits up to 10 s for the peer's machine to acknowledge all that was
+// written, and returns an error if any is missing, unless a write has reported the end of
+// the connection already. Over RDMA that takes a round trip whether or not the peer reads.
+// Over TCP it works on Linux only, and does not wait if it interrupts a write or follows a timeout.
+func (c *Conn) Close() error {
+	tcp, isTCP := c.transport.(*net.TCPConn)
+	if !isTCP || c.broken.Load() && querySendQueue(tcp, false).ended {
+		return c.transport.Close()
+	}
+	patience := linger
+	if c.writes.Load() > 0 || c.timedOut.Load() {
+		patience = 0
+	}
+	return closeTCPStream(tcp, c.shut.Load(), patience)
+}
 
 // LocalAddr returns this side's address.
 func (c *Conn) LocalAddr() net.Addr { return c.transport.LocalAddr() }

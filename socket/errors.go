@@ -3,6 +3,7 @@ package socket
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"syscall"
 
@@ -22,6 +23,10 @@ var (
 
 func protocolError(format string, args ...any) error {
 	return fault.Explain(ErrProtocol, "the peer broke the protocol: "+format, args...)
+}
+
+func lostBytes(count int, cause error) error {
+	return fmt.Errorf("the peer has not acknowledged the last %d bytes, and may not get them: %w", count, cause)
 }
 
 var errNotASend = protocolError("it sent a write with immediate in place of a message")

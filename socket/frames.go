@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"net"
 	"time"
 )
@@ -21,7 +22,7 @@ func greet(ctx context.Context, conn *net.TCPConn, own greeting) (peer greeting,
 }
 
 // whileAlive runs transfer, and closes conn if ctx ends first, since part of a message may have gone.
-func whileAlive(ctx context.Context, conn *net.TCPConn, transfer func() error) error {
+func whileAlive(ctx context.Context, conn io.Closer, transfer func() error) error {
 	if ctx.Done() == nil {
 		return transfer()
 	}

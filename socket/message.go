@@ -66,10 +66,12 @@ type Peer struct {
 	greeting greeting
 	// One of these is set.
 	rdma *engine.Conn
-	tcp  *net.TCPConn
+	tcp  *trackedConn
 
 	replying chan struct{} // holds a token during a reply
+	replied  atomic.Bool   // over TCP: whether the kernel has taken a reply
 	ending   sync.Once
+	closeErr error
 }
 
 // Addr returns the peer's *net.TCPAddr.
@@ -108,14 +110,14 @@ func (p *Peer) reply(ctx context.Context, message []byte) error {
 }
 
 // Close ends the peer's connection. Next still returns the messages that have arrived, and then Left.
+// Over TCP on Linux it waits up to Config.Linger for the peer's machine to acknowledge the replies, and else returns an error.
 func (p *Peer) Close() error {
-	var err error
 	p.ending.Do(func() {
 		if p.rdma != nil {
-			err = p.rdma.Close()
+			p.closeErr = p.rdma.Close()
 		} else {
-			_ = p.tcp.Close() // a cancelled reply may have done it
+			p.closeErr = p.closeTCP()
 		}
 	})
-	return err
+	return p.closeErr
 }

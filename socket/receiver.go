@@ -36,6 +36,8 @@ type Receiver struct {
 	leases   []*lease // unused
 	lent     int      // buffers that the program has
 	err      error    // for Next, once the queue is empty
+
+	lostReplies error // of the TCP peers that Close has ended
 }
 
 // maxNewcomers bounds the news that piles up while nobody calls Next.
@@ -183,7 +185,7 @@ func (r *Receiver) fail(err error) {
 }
 
 // Close stops listening, ends every connection and drops the messages that Next
-// has not returned. Those that it has stay readable.
+// has not returned. Those that it has stay readable. It treats replies as [Peer.Close] does.
 func (r *Receiver) Close() error { return r.closing() }
 
 func (r *Receiver) close() (err error) {
@@ -192,7 +194,7 @@ func (r *Receiver) close() (err error) {
 		err = r.listener.Close()
 	}
 	r.workers.Wait()
-	if err = errors.Join(err, r.devices.close()); err != nil {
+	if err = errors.Join(err, r.lostReplies, r.devices.close()); err != nil {
 		return &net.OpError{Op: "close", Net: r.network, Addr: r.addr, Err: err}
 	}
 	return nil

@@ -4,8 +4,10 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"io"
 	"net"
+	"os"
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/engine"
@@ -38,7 +40,6 @@ func (r *Receiver) listenTCP(addr string) error {
 
 func (r *Receiver) serveTCP(conn *net.TCPConn) {
 	defer conn.Close()
-	defer context.AfterFunc(r.ctx, func() { _ = conn.Close() })() // to end a read
 	addr := conn.RemoteAddr().(*net.TCPAddr)
 	ctx, cancel := context.WithTimeout(r.ctx, greetingTime)
 	defer cancel()
@@ -53,9 +54,18 @@ func (r *Receiver) serveTCP(conn *net.TCPConn) {
 		return
 	}
 	p := r.newPeer(addr, g)
-	p.tcp = conn
+	p.tcp = &trackedConn{TCPConn: conn}
 	r.announce(Connected, p, nil)
-	if err = r.receiveTCP(p, frames); err == io.EOF || errors.Is(err, net.ErrClosed) {
+	stop := context.AfterFunc(r.ctx, func() { _ = p.Close() }) // to end a read; the call below gets the same result
+	err = r.receiveTCP(p, frames)
+	if err == io.EOF {
+		p.replied.Store(false) // a Sender that closes wants no more replies
+	}
+	if !stop() {
+		r.noteLoss(p.Close())
+	}
+	_ = p.tcp.Close() // nothing depends on it
+	if err == io.EOF || errors.Is(err, net.ErrClosed) {
 		err = nil
 	}
 	r.announce(Left, p, err)
@@ -82,7 +92,37 @@ func (r *Receiver) receiveTCP(p *Peer, frames *frameReader) (err error) {
 func (p *Peer) replyTCP(ctx context.Context, message []byte) error {
 	return whileAlive(ctx, p.tcp, func() error {
 		pieces := net.Buffers{binary.BigEndian.AppendUint32(nil, uint32(len(message))), message}
-		_, err := pieces.WriteTo(p.tcp)
+		_, err := pieces.WriteTo(p.tcp.TCPConn)
+		if err == nil {
+			p.replied.Store(true)
+		} else if errors.Is(err, os.ErrDeadlineExceeded) {
+			err = net.ErrClosed // only closeTCP sets a deadline
+		}
 		return err
 	})
+}
+
+// closeTCP first waits for the replies, which the kernel throws away if a message arrives at the closed socket.
+func (p *Peer) closeTCP() error {
+	defer p.tcp.Close()
+	_ = p.tcp.SetWriteDeadline(time.Unix(1, 0)) // to end a reply, unless the connection has ended
+	ctx, cancel := context.WithTimeout(context.Background(), p.receiver.config.Linger)
+	defer cancel()
+	q := awaitAcks(ctx, func() sendQueue {
+		if !p.replied.Load() {
+			return sendQueue{}
+		}
+		return p.tcp.sendQueue()
+	})
+	if err := q.err(); err != nil {
+		return fmt.Errorf("reply to %v: %w", p.addr, err)
+	}
+	return nil
+}
+
+// noteLoss keeps the error of a peer's last replies, if there is one, for Close.
+func (r *Receiver) noteLoss(err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.lostReplies = errors.Join(r.lostReplies, err)
 }

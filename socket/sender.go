@@ -46,7 +46,7 @@ type Result struct {
 
 	Key uint64
 	// Err is nil if the peer's device has the message, or over TCP this machine's
-	// kernel. Otherwise the message may or may not have arrived.
+	// kernel, so that only Flush or Close confirms it. Otherwise the message may or may not have arrived.
 	Err error
 }
 
@@ -255,8 +255,17 @@ func (s *Sender) Completed(ctx context.Context, results []Result) (int, error) {
 	return n, nil
 }
 
-// Flush waits until no message is pending, and returns an error if any has failed.
+// Flush waits until the peer's machine has every message, and returns an error if any has
+// failed. Over TCP on other systems than Linux, it waits only until this machine's kernel has them.
 func (s *Sender) Flush(ctx context.Context) error {
+	if err := s.awaitPending(ctx); err != nil || s.tcp == nil {
+		return err
+	}
+	return s.tcp.flush(ctx)
+}
+
+// awaitPending waits until the transport is done with every message, and returns an error if any has failed.
+func (s *Sender) awaitPending(ctx context.Context) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for s.pending > 0 {
@@ -273,8 +282,8 @@ func (s *Sender) Flush(ctx context.Context) error {
 var errLingered = fault.Explain(net.ErrClosed, "the Sender was closed, and the peer did not take every message within Config.Linger")
 
 // Close waits up to Config.Linger for pending messages, and ends the connection. It
-// returns an error if any message has failed. After it, all registered memory is the
-// caller's again, and Completed still returns the keys that were not collected.
+// returns nil only if the peer's machine has every message. After it, all registered memory
+// is the caller's again, and Completed still returns the keys that were not collected.
 func (s *Sender) Close() error { return s.closing() }
 
 func (s *Sender) close() (err error) {
@@ -283,16 +292,16 @@ func (s *Sender) close() (err error) {
 	s.mu.Unlock()
 	ctx, cancel := context.WithTimeout(context.Background(), s.config.Linger)
 	defer cancel()
-	_ = s.Flush(ctx) // the one below reports
+	_ = s.awaitPending(ctx) // the one below reports
 	s.mu.Lock()
 	s.fail(errLingered)
 	s.mu.Unlock()
 	if s.rdma != nil {
 		err = s.rdma.conn.Close()
 	} else {
-		s.tcp.close(ctx)
+		err = s.tcp.close(ctx)
 	}
-	if s.Flush(context.Background()) != nil {
+	if s.awaitPending(context.Background()) != nil {
 		err = errors.Join(s.cause, err) // which no longer changes
 	}
 	if err != nil {

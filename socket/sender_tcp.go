@@ -3,11 +3,14 @@ package socket
 import (
 	"context"
 	"encoding/binary"
+	"errors"
+	"fmt"
 	"io"
 	"net"
 	"slices"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/pureverbs/pureverbs/internal/engine"
 	"github.com/pureverbs/pureverbs/internal/fault"
@@ -17,11 +20,14 @@ import (
 // A tcpSender is a Sender's transport. One goroutine writes all that is queued with one system call, and one reads replies.
 type tcpSender struct {
 	sender *Sender
-	conn   *net.TCPConn
+	conn   *trackedConn
 	spare  chan []byte // buffers for replies
 
 	wake                chan struct{}
 	closing, wrote, eof chan struct{}
+	// These may be read once eof is closed.
+	used    bool // whether any message was written
+	readErr error
 
 	mu      sync.Mutex
 	regions [][]byte
@@ -56,7 +62,7 @@ func (s *Sender) dialTCP(ctx context.Context, addr string) error {
 	}
 	s.local, s.remote = conn.LocalAddr().(*net.TCPAddr), conn.RemoteAddr().(*net.TCPAddr)
 	s.tcp = &tcpSender{
-		sender: s, conn: conn, spare: make(chan []byte, replyDepth), wake: make(chan struct{}, 1),
+		sender: s, conn: &trackedConn{TCPConn: conn}, spare: make(chan []byte, replyDepth), wake: make(chan struct{}, 1),
 		closing: make(chan struct{}), wrote: make(chan struct{}), eof: make(chan struct{}),
 	}
 	for range replyDepth {
@@ -133,8 +139,8 @@ func (t *tcpSender) write() {
 
 		err := stopped
 		if pieces = batch.appendPieces(pieces[:0]); err == nil {
-			unwritten = pieces
-			if _, err = unwritten.WriteTo(t.conn); err != nil {
+			unwritten, t.used = pieces, t.used || len(pieces) > 0
+			if _, err = unwritten.WriteTo(t.conn.TCPConn); err != nil {
 				t.stop(err)
 			}
 		}
@@ -177,26 +183,58 @@ func (t *tcpSender) read(frames *frameReader) {
 		case <-t.closing: // drop it, and read on to the peer's end
 		}
 	}
+	t.readErr = err
 	if err == io.EOF {
 		err = errReceiverClosed
 	}
 	t.sender.end(err)
 	t.stop(err)
-	_ = t.conn.Close() // to stop a write; close may have done it
+	_ = t.conn.SetWriteDeadline(time.Unix(1, 0)) // to stop a write, unless close has
+	<-t.wrote
+	_ = t.conn.Close() // nothing depends on it
+}
+
+// flush waits until the peer's kernel has what was written.
+func (t *tcpSender) flush(ctx context.Context) error {
+	q := awaitAcks(ctx, t.conn.sendQueue)
+	if q.unacknowledged > 0 && !q.ended {
+		return ctx.Err()
+	}
+	if err := q.err(); err != nil {
+		return t.sender.opError("send", err)
+	}
+	return nil
 }
 
 // close waits, until ctx ends, for the peer to read everything and close too. A reply
 // that met a closed socket would make the kernel throw away what it has not yet sent.
-func (t *tcpSender) close(ctx context.Context) {
+// It returns an error if the peer may lack a message that was written.
+func (t *tcpSender) close(ctx context.Context) error {
 	close(t.closing)
 	t.stop(net.ErrClosed)
+	lingered := false
 	if t.conn.CloseWrite() == nil {
 		select {
 		case <-t.eof:
 		case <-ctx.Done():
+			lingered = true
 		}
 	}
-	_ = t.conn.Close() // read may have done it
+	_ = t.conn.Close() // nothing depends on it
 	<-t.eof
-	<-t.wrote
+
+	q := t.conn.sendQueue()
+	switch {
+	case !t.used:
+		return nil
+	case lingered && q.unacknowledged > 0:
+		return lostBytes(q.unacknowledged, errLingered)
+	case q.unacknowledged > 0:
+		return q.err()
+	case lingered && !seesAcks:
+		return errLingered
+	case errors.Is(t.readErr, syscall.ECONNRESET), !seesAcks && t.readErr != io.EOF:
+		return fmt.Errorf("the connection broke, and the peer may not have read the last messages: %w", t.readErr)
+	}
+	return nil
 }

@@ -24,6 +24,7 @@ const (
 	// minWindow leaves a peer's writer credits to use beside those that it keeps back.
 	minWindow  = 4
 	sendChunks = 8
+	sendDepth  = 2 * window
 
 	minBufferSize     = 16 << 10
 	maxBufferSize     = 64 << 20
@@ -43,7 +44,7 @@ func streamConfig(device *uverbs.Device, bufferSize int, keepAlive, spin time.Du
 	config := engine.Config{
 		Protocol: engine.ProtocolStream, Device: device, KeepAlive: keepAlive, Spin: spin, QP: qp,
 		MaxMessage: cmp.Or(bufferSize, bufferSizeFor(machineOf(device))) / window,
-		RecvDepth:  window, SendDepth: 2 * window, MaxSendSGE: 1, CopyBuffers: sendChunks,
+		RecvDepth:  window, SendDepth: sendDepth, MaxSendSGE: 1, CopyBuffers: sendChunks,
 	}
 	return config, config.Check()
 }
@@ -78,6 +79,7 @@ type stream struct {
 	conn          *engine.Conn
 	local, remote *net.TCPAddr
 	closed        atomic.Bool
+	writeFailed   atomic.Bool // whether a write has reported the end of the connection
 
 	in  reader
 	out writer
@@ -116,8 +118,9 @@ func (s *stream) explain(d *direction, err error) error {
 	case err == os.ErrDeadlineExceeded:
 		return d.timeout
 	case err == errWriteClosed:
-	case d == &s.out.direction && errors.Is(err, engine.ErrPeerClosed):
-		err = aliased{err, syscall.EPIPE}
+	case d == &s.out.direction:
+		s.writeFailed.Store(true)
+		err = likeWriteError(err)
 	default:
 		err = aliased{err, syscall.ECONNRESET}
 	}
@@ -146,8 +149,12 @@ var errWriteClosed = fault.Explain(syscall.EPIPE, "broken pipe: nothing can be w
 
 func (s *stream) CloseWrite() error {
 	s.out.deadline.end(errWriteClosed)
-	if err := s.finishWriting(); err != nil || s.closed.Load() {
-		return s.explain(&s.out.direction, cmp.Or(err, net.ErrClosed))
+	_, err := s.finishWriting()
+	if s.closed.Load() {
+		err = net.ErrClosed
+	}
+	if err != nil {
+		return s.opError("write", err)
 	}
 	return nil
 }
@@ -159,27 +166,46 @@ func (s *stream) Close() error {
 	s.in.deadline.end(net.ErrClosed)
 	s.out.deadline.end(net.ErrClosed)
 	broken := s.conn.Err() != nil
-	err := s.finishWriting()
-	if broken || errors.Is(err, uverbs.ErrClosed) {
-		err = nil // as with TCP, an earlier failure is for Read and Write to report
+	lost, err := s.finishWriting()
+	// An earlier failure is news only if it has cost data, and the writer does not know.
+	if s.writeFailed.Load() || !lost && (broken || errors.Is(err, uverbs.ErrClosed)) {
+		err = nil
 	}
 	err = errors.Join(err, s.conn.Close())
-	if s.out.flusher.Wait(); err != nil {
+	s.out.flusher.Wait()
+	if err != nil {
 		return s.opError("close", err)
 	}
 	return nil
 }
 
-// finishWriting delivers what was written and the end of the stream, unless the peer has closed and wants neither.
-func (s *stream) finishWriting() error {
+// finishWriting delivers what was written, and the end of the stream unless the peer has closed.
+// lost says whether the error concerns data, and not just that end.
+func (s *stream) finishWriting() (lost bool, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), linger)
 	defer cancel()
-	switch err := s.out.finish(ctx); {
-	case errors.Is(err, engine.ErrPeerClosed):
-		return nil
-	case errors.Is(err, context.DeadlineExceeded):
-		return fault.Explain(syscall.ETIMEDOUT, "the peer has not acknowledged the last data in %v, and may not get it", linger)
-	default:
-		return err
+	err = s.out.finish(ctx)
+	if err == nil {
+		return false, nil
 	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = fault.Explain(syscall.ETIMEDOUT, "the peer has not answered in %v", linger)
+	} else {
+		err = likeWriteError(err)
+	}
+	if count := s.out.unacknowledged(); count > 0 {
+		return true, lostBytes(count, err)
+	}
+	if errors.Is(err, engine.ErrPeerClosed) {
+		return false, nil
+	}
+	return false, err
+}
+
+// likeWriteError makes the error of a connection that has ended match what a write to TCP would give.
+func likeWriteError(err error) error {
+	if errors.Is(err, engine.ErrPeerClosed) {
+		return aliased{err, syscall.EPIPE}
+	}
+	return aliased{err, syscall.ECONNRESET}
 }

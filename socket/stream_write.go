@@ -30,6 +30,10 @@ type writer struct {
 	filled  int
 	lending atomic.Bool // whether a ReadFrom is under way
 
+	// sizes holds those of the last chunks, by their number, which are all that can be unacknowledged.
+	sizes  [sendDepth]int
+	chunks uint
+
 	flush   chan struct{} // wakes the flusher; nil until there is one
 	flusher sync.WaitGroup
 }
@@ -63,7 +67,7 @@ func (w *writer) mayGo(size int) bool {
 func (s *stream) Write(p []byte) (int, error) {
 	w := &s.out
 	w.mu.Lock()
-	defer w.mu.Unlock()
+	defer w.unlock()
 	n, err := w.write(p)
 	return n, s.explain(&w.direction, err)
 }
@@ -74,6 +78,7 @@ func (w *writer) write(p []byte) (n int, err error) {
 	}
 	if len(p) <= min(engine.MaxInline, w.chunkSize) && w.pending == nil && w.mayGo(len(p)) {
 		if err := w.conn.TrySubmit(nil, 0, work.Send{Op: work.OpSend, Inline: p}); err == nil {
+			w.record(len(p))
 			return len(p), nil
 		}
 	}
@@ -111,11 +116,28 @@ func (w *writer) makeRoom(size int) (err error) {
 func (w *writer) trySend() error {
 	err := w.conn.TrySubmit(w.pending, 0, work.Send{Op: work.OpSend, Local: []work.SGE{w.pending.SGE(w.filled)}})
 	if err == nil {
+		w.record(w.filled)
 		w.pending, w.filled = nil, 0
 	} else if errors.Is(err, uverbs.ErrQueueFull) {
 		return nil
 	}
 	return err
+}
+
+func (w *writer) record(size int) {
+	w.sizes[w.chunks%sendDepth] = size
+	w.chunks++
+}
+
+// unacknowledged returns how many of the bytes that were written the peer is not known to have.
+func (w *writer) unacknowledged() int {
+	w.mu.Lock()
+	defer w.unlock()
+	count := w.filled
+	for age := range uint(w.conn.Unacknowledged()) {
+		count += w.sizes[(w.chunks-1-age)%sendDepth]
+	}
+	return count
 }
 
 // sendPending sends the pending chunk, if there is one, once there are so many credits.
@@ -142,8 +164,16 @@ func (w *writer) sendSoon() error {
 		w.flush = make(chan struct{}, 1)
 		w.flusher.Go(w.keepFlushing)
 	}
-	poke(w.flush)
 	return w.conn.Err()
+}
+
+// unlock ends a call, and leaves a pending chunk to the flusher, if there is one.
+func (w *writer) unlock() {
+	flush, pending := w.flush, w.pending != nil
+	w.mu.Unlock()
+	if pending && flush != nil {
+		poke(flush)
+	}
 }
 
 // keepFlushing waits for credits, and thereby polls, while the program is doing something else.
@@ -164,7 +194,9 @@ func (w *writer) keepFlushing() {
 
 // flushOnce returns the credits that the pending chunk waits for, or 0 if there is none any more.
 func (w *writer) flushOnce() (credits int) {
-	w.mu.Lock()
+	if !w.mu.TryLock() {
+		return 0 // unlock wakes the flusher again
+	}
 	defer w.mu.Unlock()
 	if w.pending != nil && w.mayGo(w.filled) {
 		_ = w.trySend() // the wait that follows finds the same error
@@ -179,7 +211,7 @@ func (w *writer) flushOnce() (credits int) {
 func (w *writer) finish(ctx context.Context) error {
 	w.mu.Lock()
 	err := w.sendPending(ctx, 1)
-	w.mu.Unlock()
+	w.unlock()
 	if err != nil {
 		return err
 	}
@@ -224,7 +256,7 @@ func (s *stream) copyFrom(r io.Reader) (int64, error) {
 // borrow returns a buffer to be filled and passed to adopt.
 func (w *writer) borrow() (*engine.Buffer, error) {
 	w.mu.Lock()
-	defer w.mu.Unlock()
+	defer w.unlock()
 	if err := w.deadline.Err(); err != nil {
 		return nil, err
 	}
@@ -234,7 +266,7 @@ func (w *writer) borrow() (*engine.Buffer, error) {
 // adopt writes the first n bytes of a borrowed buffer. It copies only what fits behind a pending chunk.
 func (w *writer) adopt(buffer *engine.Buffer, n int) (int, error) {
 	w.mu.Lock()
-	defer w.mu.Unlock()
+	defer w.unlock()
 	if n == 0 || w.pending != nil && n <= w.chunkSize-w.filled {
 		defer buffer.Release()
 		return w.write(buffer.Bytes[:n])
