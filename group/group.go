@@ -167,6 +167,9 @@ func (g *Group) Barrier(ctx context.Context) error {
 // Close leaves the group, and closes its links, its multicasts, and its PD with all that is
 // registered there. The others do not take that for a failure, and finish the calls that this
 // member has finished. It does not wait for handlers, which still hear of the requests that it ends.
+//
+// It returns the errors of the links that it closes, and a *MemberError for each member that
+// has not acknowledged this one's part in a collective call that returned nil.
 func (g *Group) Close() error { return g.closing() }
 
 func (g *Group) close() error {

@@ -103,11 +103,11 @@ func (g *Group) tagOf(t MessageType, id uint64) (tag, error) {
 	return tag(t)<<idBits | tag(id), nil
 }
 
-// report queues the call of a request's handler. mu is held.
-func (g *Group) report(r *request, completion Completion) {
+// report queues the call of a request's handler, and returns false if it has none. mu is held.
+func (g *Group) report(r *request, completion Completion) bool {
 	t := r.tag.messageType()
 	if t == Ignored {
-		return
+		return false
 	}
 	handlers := &g.types[t-1]
 	handler := [...]func(Completion){opSend: handlers.Send, opRecv: handlers.Recv, opWrite: handlers.Write}[r.op]
@@ -116,6 +116,7 @@ func (g *Group) report(r *request, completion Completion) {
 		g.calls.Push(handlerCall{handler, completion})
 		g.called.Signal()
 	}
+	return handler != nil
 }
 
 func (g *Group) dispatch() {

@@ -54,6 +54,8 @@ type Link struct {
 	tasks        []*Task // those under way that have a step on the link
 	closed       bool
 	err          error
+	lost         int  // sends and writes that have failed
+	reported     bool // whether a handler, a task or a call has told the program of err
 }
 
 var (
@@ -149,10 +151,12 @@ func (l *Link) Done() <-chan struct{} { return l.done }
 func (l *Link) Err() error {
 	l.group.mu.Lock()
 	defer l.group.mu.Unlock()
+	l.reported = l.err != nil
 	return l.err
 }
 
-// Close ends the link at both members. Requests that are still pending fail.
+// Close ends the link at both members. Requests that are still pending fail. It returns
+// an error if a send or write has failed, unless its handler, a task, a post or Err has told of that.
 func (l *Link) Close() error {
 	l.group.mu.Lock()
 	l.closed = true
@@ -160,7 +164,17 @@ func (l *Link) Close() error {
 	err := l.conn.Close()
 	l.team.Notify(l.rank, []byte{linkClosed})
 	l.finish(errLinkClosed)
-	return err
+	l.group.disown(l)
+	return errors.Join(l.loss(), err)
+}
+
+func (l *Link) loss() error {
+	l.group.mu.Lock()
+	defer l.group.mu.Unlock()
+	if l.lost == 0 || l.reported {
+		return nil
+	}
+	return wrap(l.err, "%d of the sends and writes to member %d were not acknowledged, and may not have arrived", l.lost, l.rank)
 }
 
 func (l *Link) takeNotice(_ int, notice []byte) {
@@ -218,6 +232,8 @@ func (l *Link) finish(cause error) {
 	for _, task := range slices.Clone(l.tasks) {
 		task.linkEnded(l)
 	}
-	delete(g.parts, l)
+	if l.lost == 0 || l.reported { // or else it stays for the group's Close to report
+		delete(g.parts, l)
+	}
 	close(l.done)
 }

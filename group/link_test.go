@@ -230,6 +230,9 @@ func TestEndOfLinkReachesEveryRequest(t *testing.T) {
 			for _, err := range []error{task.Err(), ours.Err(), ours.PostSend(group.Send{}), g.NewTask().Send(ours, group.Send{}).Post()} {
 				check(err)
 			}
+			if how == "bad key of the peer's" { // whose write has no handler
+				expect.Error(t, theirs.Close(), work.StatusRemoteAccess, "1 of the sends and writes")
+			}
 			if how != "peer dies" {
 				passBarriers(t, groups, 1)
 			}

@@ -28,6 +28,7 @@ var errQueueFull = fault.Explain(uverbs.ErrQueueFull, "the link's queue is full;
 
 // post takes a request of the program's, unless checking it gave an error.
 func (q *Queue) post(what string, r *request, invalid error) error {
+	q.link.reported = q.link.err != nil
 	err := cmp.Or(q.link.err, invalid)
 	if err == nil && q.pending.Len() >= q.depth {
 		err = errQueueFull
@@ -89,8 +90,15 @@ func (c *queueCompleter) Complete(_ uint64, result engine.Result) {
 
 func (q *Queue) flush() {
 	l := q.link
+	if q == &l.sends {
+		l.lost = q.pending.Len()
+		if q.managed { // what no task has enabled was never meant to go
+			l.lost = int(min(int64(l.lost), int64(q.submitted)+q.enabled))
+		}
+	}
 	for q.submitted = 0; q.pending.Len() > 0; {
 		r := q.pending.Pop()
-		l.group.report(&r, Completion{Link: l, Rank: l.rank, Err: l.err})
+		heard := l.group.report(&r, Completion{Link: l, Rank: l.rank, Err: l.err})
+		l.reported = l.reported || heard && r.op != opRecv
 	}
 }

@@ -198,6 +198,7 @@ func (t *Task) needs(l *Link) bool {
 
 func (t *Task) linkEnded(l *Link) {
 	if t.needs(l) {
+		l.reported = true
 		t.end(l.err)
 	}
 }

@@ -146,7 +146,8 @@ func (h *Heap) Lane(number int) *Heap {
 
 // Close closes the heap, on all lanes. It ends this member's waits, lets its transfers finish,
 // and withdraws its memory, which stays readable here. It is not collective: call Barrier
-// first, since a transfer to a closed heap fails the group.
+// first, since a transfer to a closed heap fails the group. It returns the error of a
+// non-blocking transfer that no Quiet or collective has reported.
 func (h *Heap) Close() error { return h.heap.closing() }
 
 func (h *heap) close() error {
@@ -156,11 +157,12 @@ func (h *heap) close() error {
 	defer func() { <-h.turn }()
 	h.inUse.Lock()
 	defer h.inUse.Unlock()
+	var err error
 	for _, view := range h.views {
-		_ = view.lane.quiet(context.Background()) // a failed transfer has ended too
+		err = cmp.Or(err, view.lane.finish())
 	}
 	h.team.Release()
-	err := h.copies.Close()
+	err = errors.Join(err, h.copies.Close())
 	if h.region != nil {
 		err = errors.Join(err, h.region.Close())
 	}

@@ -26,6 +26,7 @@ type lane struct {
 	drained    engine.Cond
 	unfenced   map[int]struct{} // the ranks with a get since the last Fence
 	err        error
+	reported   bool // whether a call has returned err
 }
 
 func newLane(h *heap, number int) *lane {
@@ -172,7 +173,20 @@ func (l *lane) quiet(ctx context.Context) error {
 			return err
 		}
 	}
+	l.reported = l.err != nil
 	return l.err
+}
+
+// finish waits for every transfer, and returns a failure that no call has reported.
+func (l *lane) finish() error {
+	l.mu.Lock()
+	reported := l.reported
+	l.mu.Unlock()
+	err := l.quiet(context.Background())
+	if reported {
+		return nil
+	}
+	return err
 }
 
 // fence posts an empty fenced write behind the gets, which holds back whatever follows it.

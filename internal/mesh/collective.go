@@ -68,6 +68,11 @@ func (t *Team) takeTurn(ctx context.Context, run func(*collective) error) error 
 	}
 	m.collectives[t.channel], c.busy = c, true
 	err := run(c)
+	if err == nil {
+		for _, p := range t.peers {
+			p.promised = p.mailed
+		}
+	}
 	switch c.busy = false; {
 	case c.distance == 0 && !c.offering:
 		delete(m.collectives, t.channel)

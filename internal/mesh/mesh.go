@@ -215,5 +215,14 @@ func (m *Mesh) close() error {
 		err = m.listener.Close()
 	}
 	m.workers.Wait()
-	return errors.Join(err, m.domain.Close(), m.giveBack())
+	return errors.Join(m.losses(), err, m.domain.Close(), m.giveBack())
+}
+
+func (m *Mesh) losses() (err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, rank := range slices.Sorted(maps.Keys(m.peers)) {
+		err = errors.Join(err, m.peers[rank].loss())
+	}
+	return err
 }

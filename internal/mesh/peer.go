@@ -7,6 +7,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/engine"
@@ -57,6 +58,11 @@ type peer struct {
 	unread   int
 	pings    uint64
 	answered uint64
+
+	// These count frames. The member needs the promised ones to finish the collectives that this one has.
+	queued, mailed, promised uint64 // mailed is what queued was after the last mail
+	acknowledged             atomic.Uint64
+	left                     bool // whether it has said that it leaves, even after this one has
 }
 
 func (m *Mesh) newPeer(rank int, addr string) *peer {
@@ -77,14 +83,18 @@ func (p *peer) send(kind frameKind, channel Channel, payload []byte) {
 		p.sendFrame(frame{framePart, channel, payload[:MaxNotice]})
 	}
 	p.sendFrame(frame{kind, channel, payload})
+	if kind == frameMail {
+		p.mailed = p.queued
+	}
 }
 
 func (p *peer) sendFrame(f frame) {
 	var space [engine.MaxInline]byte
 	b := f.appendTo(space[:0])
+	p.queued++
 	if p.outbox.Len() == 0 {
 		// Any other error is the lane's, and comes to Ended.
-		if err := p.lanes[0].TrySubmit(nil, 0, work.Send{Inline: b}); !errors.Is(err, uverbs.ErrQueueFull) {
+		if err := p.lanes[0].TrySubmit(p, 0, work.Send{Inline: b}); !errors.Is(err, uverbs.ErrQueueFull) {
 			return
 		}
 		p.mesh.workers.Go(p.flush)
@@ -100,10 +110,25 @@ func (p *peer) flush() {
 	for lane := p.lanes[0]; p.outbox.Len() > 0; p.outbox.Pop() {
 		b := *p.outbox.At(0)
 		m.mu.Unlock()
-		_ = lane.Submit(background, nil, 0, work.Send{Inline: b}) // as in sendFrame
+		_ = lane.Submit(background, p, 0, work.Send{Inline: b}) // as in sendFrame
 		m.mu.Lock()
 	}
 	m.changed.Broadcast()
+}
+
+// Complete makes a peer the Completer of its frames.
+func (p *peer) Complete(_ uint64, result engine.Result) {
+	if result.Err == nil {
+		p.acknowledged.Add(1)
+	}
+}
+
+// loss returns an error if the member, whose lanes have ended, may be unable to finish a collective that this one has. mu is held.
+func (p *peer) loss() error {
+	if p.acknowledged.Load() >= p.promised || p.left || p == p.mesh.self {
+		return nil
+	}
+	return &MemberError{Rank: p.rank, Err: fmt.Errorf("it has not acknowledged this member's part in the last collective call: %w", p.lanes[0].Err())}
 }
 
 // Message makes a peer the Handler of its lanes.
@@ -157,6 +182,7 @@ func (p *peer) Ended(_ *engine.Conn, err error) {
 	m := p.mesh
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	p.left = p.left || errors.Is(err, io.EOF)
 	if !errors.Is(err, io.EOF) {
 		m.fail(p, err)
 	} else if p.err == nil && !m.closed {
