@@ -69,9 +69,11 @@ type layer struct {
 }
 
 var (
-	qpLayer      = layer{"qp", uverbs.ErrClosed, qpPipe}
-	messageLayer = layer{"messages", net.ErrClosed, messagePipe}
-	layers       = []layer{qpLayer, {"stream", net.ErrClosed, streamPipe}, messageLayer, {"group", uverbs.ErrClosed, groupPipe}, {"shmem", uverbs.ErrClosed, heapPipe}}
+	qpLayer        = layer{"qp", uverbs.ErrClosed, qpPipe}
+	messageLayer   = layer{"messages", net.ErrClosed, messagePipe}
+	streamLayer    = layer{"stream", net.ErrClosed, streamPipe}
+	multicastLayer = layer{"group", uverbs.ErrClosed, groupPipe}
+	layers         = []layer{qpLayer, streamLayer, messageLayer, multicastLayer, {"shmem", uverbs.ErrClosed, heapPipe}}
 )
 
 // openAll returns a pipe through each layer.
