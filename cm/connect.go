@@ -21,7 +21,7 @@ import (
 func (c *Conn) Connect(ctx context.Context, qp *uverbs.QP, params Params) error {
 	s, err := c.begin(ctx, resolved, connecting, qp, &params)
 	if err == nil {
-		err = withOrigin(s.conclude(s.connect(ctx)), c.seat.channel.system, c.source(), c.route.Remote)
+		err = withOrigin(s.conclude(c.whileManaged(func() error { return s.connect(ctx) })), c.seat.channel.system, c.source(), c.route.Remote)
 	}
 	if err != nil {
 		return fmt.Errorf("connect to %v: %w", c.remote, err)

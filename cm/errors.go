@@ -56,7 +56,8 @@ var (
 	errNoAnswer         = fault.Explain(syscall.ETIMEDOUT, "the peer did not answer; "+silenceHint)
 )
 
-const silenceHint = "check that it has an RDMA device on that address, that its program accepts, and that UDP port 4791 is open both ways"
+const silenceHint = "check that it has an RDMA device on that address, that its program accepts, and that UDP port 4791 is open both ways; " +
+	"if it has Soft-RoCE and its link has been down, run `pureverbs doctor` there"
 
 func privateData(event *abi.UCMEventResp) []byte {
 	param := event.Conn()

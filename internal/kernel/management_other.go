@@ -1,0 +1,5 @@
+//go:build !linux
+
+package kernel
+
+func managementFailed(Device, int) bool { return false }
