@@ -144,6 +144,7 @@ func (m *Multicast) connect(ctx context.Context) error {
 		peer := &m.peers[place]
 		err := m.team.Pair(ctx, peer.rank, sendWindow+engineReserve, recvWindow, func(conn *engine.Conn, _ *mesh.Team) error {
 			peer.conn = conn
+			conn.AgreeOnSizes()
 			conn.Handle(endHandler(func(err error) {
 				m.mu.Lock()
 				defer m.mu.Unlock()

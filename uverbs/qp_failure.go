@@ -28,7 +28,11 @@ var (
 	failedOnRequest = &failure{err: fault.Explain(ErrState, "Fail or Drain put it in the error state"), vague: true}
 	failedSilently  = &failure{vague: true, err: fault.Explain(work.StatusFlushed,
 		"its requests were flushed, and none gave a cause; most likely the peer used a wrong key or range here, or the link went down")}
+	failedSilentlyOrOnRepeat = &failure{vague: true, err: fmt.Errorf("%w. %s", failedSilently.err, repeatHint)}
 )
+
+const repeatHint = "If the key is right, the likely cause is a fault of Soft-RoCE, which refuses a read that is " +
+	"sent again after an empty write; put at least one byte into writes that follow reads"
 
 // Err returns the first cause of the queue pair's failure, or nil if it knows of
 // none. It learns from polled completions and from events. Reset and Resume clear it.
@@ -63,6 +67,9 @@ func (q *QP) requestFailed(c *work.Completion) {
 	if c.Status != work.StatusFlushed {
 		f = &failure{err: c.Err()}
 	}
+	if q.node.device.caps.FailsOnRepeats {
+		f = withRepeatHint(f, c)
+	}
 	if c.Status == work.StatusRetryExceeded {
 		f.silent = q.connection.Load()
 	}
@@ -77,6 +84,17 @@ func (q *QP) requestFailed(c *work.Completion) {
 	case first && q.queue.Recvs().Pending() > 0:
 		go q.flushReceives() // for those posted since the kernel flushed
 	}
+}
+
+// withRepeatHint adds the fault of Soft-RoCE that looks like a wrong key, at either end.
+func withRepeatHint(f *failure, c *work.Completion) *failure {
+	if f == failedSilently {
+		return failedSilentlyOrOnRepeat
+	}
+	if c.Op == work.OpRead && c.Status == work.StatusRemoteAccess {
+		return &failure{err: fmt.Errorf("%w. %s", f.err, repeatHint)}
+	}
+	return f
 }
 
 // failDevice has the device's queue pair follow ours into the error state, unless that has been reset since.

@@ -92,7 +92,7 @@ func (c *Conn) begin(ctx context.Context, r *work.Send, prepaid bool) (ticket, e
 			return c.joinBatch(r)
 		}
 	}
-	if c.crowded() || c.ringing || len(c.next) > 0 {
+	if c.crowded() || c.ringing || len(c.next) > 0 || c.mustHold(r) {
 		return c.joinBatch(r)
 	}
 	r.ID, r.Flags = c.staged, r.Flags&^work.Unsignaled
@@ -166,7 +166,7 @@ func (c *Conn) ringFor(t ticket) {
 // Write is Transfer for OpWrite, with a short path for inline data, where the rate of calls counts most.
 // That repeats what begin and joinBatch would do for such a request, and leaves anything doubtful to them.
 func (c *Conn) Write(ctx context.Context, remote work.Remote, p []byte) error {
-	if uint64(len(p)) > min(MaxInline, remote.Len) {
+	if len(p) == 0 || uint64(len(p)) > min(MaxInline, remote.Len) {
 		return c.Transfer(ctx, work.OpWrite, remote, p, 0)
 	}
 	c.callers.Add(1)

@@ -19,6 +19,8 @@ type recvBuffers struct {
 	qp          *uverbs.QP
 	srq         *uverbs.SRQ
 	held        atomic.Int32 // buffers that hold a message for the program
+	// unposted has the buffers that wait for room, if there are more than the queue holds. Otherwise it is nil.
+	unposted chan int
 }
 
 func newSharedBuffers(pd *uverbs.PD, size, count int) (*recvBuffers, error) {
@@ -54,12 +56,25 @@ func (b *recvBuffers) tryPost(index int) (err error) {
 	} else {
 		_, err = b.qp.PostRecv(request)
 	}
+	if err != nil && b.unposted != nil && errors.Is(err, uverbs.ErrQueueFull) {
+		b.unposted <- index
+		return nil
+	}
 	return err
 }
 
 // post gives a buffer back to the device. That fails only if the queue is closed
 // or the device lost, which the connection learns by other means.
 func (b *recvBuffers) post(index int) { _ = b.tryPost(index) }
+
+// refill uses the room that a completion has made.
+func (b *recvBuffers) refill() {
+	select {
+	case index := <-b.unposted:
+		b.post(index)
+	default:
+	}
+}
 
 func (b *recvBuffers) bytes(index, length int) []byte {
 	start := index * alignUp(b.size)

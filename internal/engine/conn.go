@@ -44,7 +44,9 @@ type Conn struct {
 	link link
 	peer hello
 	// metered is set if both sides count messages against the other's window.
-	metered bool
+	metered      bool
+	controlSends bool // whether control messages are sends
+	sizesAgreed  bool // whether every message is known to fit its buffer
 	sendQueue
 	recvQueue
 	pools   map[poolKey]*Pool
@@ -107,7 +109,8 @@ func (c *Conn) build(qpConfig uverbs.QPConfig) (err error) {
 	case d.shared != nil && !config.OwnBuffers:
 		qpConfig.SRQ = d.shared.srq
 	default:
-		qpConfig.RecvDepth = config.RecvDepth + controlBuffers
+		// If only the window fits the device, the other buffers take their turn as receives complete.
+		qpConfig.RecvDepth = max(config.RecvDepth, min(config.RecvDepth+controlBuffers, d.attr.MaxDepth))
 	}
 	c.reserved = qpConfig.SendDepth + qpConfig.RecvDepth
 	c.slots = make([]slot, provider.RingSize(uint32(config.SendDepth)))
@@ -169,6 +172,7 @@ func (c *Conn) meet(peer hello) {
 	c.peer, c.credits = peer, peer.window
 	// Credits travel as messages, which a side without buffers posted ahead cannot be sure to get.
 	c.metered = peer.window > 0 && !c.config.DirectRecv
+	c.controlSends, c.sizesAgreed = peer.controlSends && c.hello().controlSends, c.metered
 }
 
 // start is called once the queue pair is connected. It takes over l, which may be nil.

@@ -9,8 +9,8 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A control message is an empty write with immediate, which needs no access to
-// the peer's memory. The immediate holds a mark, a kind and a 16-bit value.
+// A control message is an empty send with immediate if both sides have agreed on that,
+// and else an empty write with immediate. The immediate holds a mark, a kind and a 16-bit value.
 const (
 	controlMark     = 0xf1a << 20
 	controlMarkMask = 0xfff << 20
@@ -43,14 +43,23 @@ func controlRequest(kind uint32, value uint16) work.Send {
 	return work.Send{Op: work.OpWriteImm, Imm: controlMark | kind | uint32(value)}
 }
 
-func (c *Conn) isControl(isWrite bool, length, imm uint32) bool {
-	return isWrite && length == 0 && imm&controlMarkMask == controlMark && !c.config.Foreign
+// control returns a control message in the agreed form.
+func (c *Conn) control(kind uint32, value uint16) work.Send {
+	request := controlRequest(kind, value)
+	if c.controlSends {
+		request.Op = work.OpSendImm
+	}
+	return request
+}
+
+func (c *Conn) isControl(isWriteImm, isSendImm bool, length, imm uint32) bool {
+	return (isWriteImm || isSendImm && c.controlSends) && length == 0 && imm&controlMarkMask == controlMark && !c.config.Foreign
 }
 
 // takeControl acts on wc and returns true if it is a control message. mu is held.
 func (c *Conn) takeControl(wc *work.Completion) bool {
 	escaped := c.escaped
-	if c.escaped = false; escaped || !c.isControl(wc.Op == work.OpRecvWrite, wc.Len, wc.Imm) {
+	if c.escaped = false; escaped || !c.isControl(wc.Op == work.OpRecvWrite, wc.HasImm, wc.Len, wc.Imm) {
 		return false
 	}
 	switch value := uint16(wc.Imm); wc.Imm & controlKindMask {
@@ -119,7 +128,7 @@ func (c *Conn) returnCredits() {
 	if !c.metered || 2*c.owed < c.config.RecvDepth || c.peerEnded || c.failing || !c.hasRoom() {
 		return
 	}
-	request := controlRequest(controlCredit, uint16(c.payOwed()))
+	request := c.control(controlCredit, uint16(c.payOwed()))
 	c.stage(&request, slot{}, true)
 	c.ring()
 }

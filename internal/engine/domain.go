@@ -41,11 +41,13 @@ type Domain struct {
 	events   chan struct{}
 	waiters  sync.Pool // not a global one, because a channel must stay within its synctest bubble
 
-	mu      sync.Mutex // guards the room in the CQs, and open
-	open    map[*Conn]struct{}
-	closing func() error
-	stop    chan struct{}
-	ticker  sync.WaitGroup
+	mu   sync.Mutex // guards the room in the CQs, open and undrained
+	open map[*Conn]struct{}
+	// undrained are the queue pairs of ended connections that may still hold a shared buffer.
+	undrained []*uverbs.QP
+	closing   func() error
+	stop      chan struct{}
+	ticker    sync.WaitGroup
 }
 
 const (

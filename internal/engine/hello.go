@@ -11,9 +11,10 @@ import (
 
 // A hello is what each side says of itself before the queue pairs are connected.
 type hello struct {
-	protocol   Protocol
-	window     int // messages that may be sent ahead; 0 if no buffers are posted ahead
-	maxMessage int
+	protocol     Protocol
+	window       int // messages that may be sent ahead; 0 if no buffers are posted ahead
+	maxMessage   int
+	controlSends bool // whether it takes control messages that are sends
 }
 
 const (
@@ -25,14 +26,27 @@ const (
 
 func (c *Conn) hello() hello {
 	h := hello{protocol: c.config.Protocol, maxMessage: c.config.MaxMessage}
+	h.controlSends = h.protocol != ProtocolStream // whose sends use the immediate for credits, and which never reads
 	if !c.config.DirectRecv {
 		h.window = c.config.RecvDepth
 	}
 	return h
 }
 
+// The flags of a hello.
+const (
+	flagControlSends = 0x01
+)
+
+func (h hello) flags() (flags byte) {
+	if h.controlSends {
+		flags |= flagControlSends
+	}
+	return flags
+}
+
 func (h hello) bytes() []byte {
-	b := append([]byte(magic), oldestVersion, newestVersion, byte(h.protocol), 0)
+	b := append([]byte(magic), oldestVersion, newestVersion, byte(h.protocol), h.flags())
 	b = binary.BigEndian.AppendUint32(b, uint32(h.window))
 	return binary.BigEndian.AppendUint32(b, uint32(h.maxMessage))
 }
@@ -61,7 +75,7 @@ func parseHello(b []byte, want Protocol) (hello, error) {
 	case window > maxDepth || maxMessage < minMaxMessage || maxMessage > maxMaxMessage:
 		return hello{}, protocolError("it offers %d buffers of %d bytes", window, maxMessage)
 	}
-	return hello{protocol: protocol, window: int(window), maxMessage: int(maxMessage)}, nil
+	return hello{protocol: protocol, window: int(window), maxMessage: int(maxMessage), controlSends: b[7]&flagControlSends != 0}, nil
 }
 
 // A frame is a kind, a 4-byte length, and that many bytes.

@@ -29,6 +29,7 @@ func (d *Domain) tick() {
 			c.starved.Store(false)
 			c.probeIfIdle()
 		}
+		d.retryUndrained()
 		clear(conns)
 		conns = conns[:0]
 	}

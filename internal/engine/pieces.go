@@ -3,7 +3,6 @@ package engine
 import (
 	"sync"
 
-	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -15,16 +14,15 @@ func (c *Conn) MaxRequest(op work.Op) int {
 	return c.maxPiece
 }
 
-// limitReads keeps each read on Soft-RoCE within one packet. If a late acknowledgement comes between
-// two packets of a response, Linux 6.12 warns, fails the queue pair, and reports the partial read as a success.
+// limitReads keeps each read within what the provider advises.
 func (c *Conn) limitReads() {
 	const leastMTU = 256
-	device := c.domain.Device()
-	if system, _ := verbs.Kernel(device); system != kernel.Host() || device.Info().Driver != "rxe" {
+	maxRead := verbs.Caps(c.domain.Device()).MaxRead
+	if maxRead == nil {
 		return
 	}
 	c.maxRead = sync.OnceValue(func() int {
 		attr, _ := c.qp.Query() // the read reports a queue pair that is closed
-		return max(attr.MTU, leastMTU)
+		return maxRead(max(attr.MTU, leastMTU))
 	})
 }

@@ -1,6 +1,10 @@
 package engine
 
-import "github.com/pureverbs/pureverbs/uverbs"
+import (
+	"context"
+
+	"github.com/pureverbs/pureverbs/uverbs"
+)
 
 // A completion is a call of a Completer that is due.
 type completion struct {
@@ -15,6 +19,11 @@ func (d *Domain) Poll() {
 		d.pollOnce()
 		d.pollMu.Unlock()
 	}
+}
+
+// PollUntil is a waiter for a domain that has no other, until ctx ends.
+func (d *Domain) PollUntil(ctx context.Context) {
+	_ = d.await(ctx, newWaiter()) // which only ctx ends
 }
 
 // pollOnce delivers a batch from each CQ, and reports whether one may hold more. pollMu is held.
@@ -75,7 +84,15 @@ func (d *Domain) flushCQs() {
 	d.pollEmpty()
 }
 
-// breakDown ends every connection, because a CQ is dead. pollMu is held.
+// Fail ends every connection for the given reason, and refuses new ones. It does not wait.
+func (d *Domain) Fail(cause error) {
+	d.pollMu.Lock()
+	defer d.pollMu.Unlock()
+	d.pollEmpty()
+	d.breakDown(cause)
+}
+
+// breakDown ends every connection, because a CQ or the device is dead. pollMu is held.
 func (d *Domain) breakDown(err error) {
 	d.broken = err
 	for _, c := range d.conns {

@@ -50,6 +50,9 @@ func (c *Conn) prepareReceives() error {
 		c.buffers = d.shared
 	default:
 		buffers := &recvBuffers{size: c.config.MaxMessage, count: c.config.RecvDepth + controlBuffers, qp: c.qp}
+		if buffers.count > c.qp.Config().RecvDepth {
+			buffers.unposted = make(chan int, buffers.count)
+		}
 		if err := buffers.fill(d.pd); err != nil {
 			return err
 		}
@@ -99,6 +102,9 @@ func (c *Conn) take(wc *work.Completion) (Message, bool) {
 	if b == nil {
 		c.takeDirect(wc)
 		return Message{}, false
+	}
+	if b.unposted != nil {
+		b.refill()
 	}
 	if wc.HasImm && wc.Op != work.OpRecvWrite && c.creditsRide() {
 		c.addCredits(wc.Imm)

@@ -38,7 +38,7 @@ func (d *Domain) reserve(need int) (*cqRoom, error) {
 		need += d.shared.count
 	}
 	if need > d.attr.MaxCQSize {
-		return nil, fault.Invalid("the connection needs room for %d completions, and the device's CQs hold %d; lower its depths", need, d.attr.MaxCQSize)
+		return nil, fault.Exceeded("Size", need, d.attr.MaxCQSize, "the connection needs room for %d completions, and the device's CQs hold %d; lower its depths", need, d.attr.MaxCQSize)
 	}
 	cq, err := d.Device().NewCQ(uverbs.CQConfig{Size: need})
 	if err != nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync/atomic"
 
+	"github.com/pureverbs/pureverbs/internal/fifo"
 	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -39,6 +40,8 @@ type sendQueue struct {
 	coversLeft, maxCovers int
 	ringing               bool // whether a goroutine is posting, and will come back for next
 	doorbells             uint64
+	lastRead              ticket
+	holds                 fifo.Queue[hold]
 
 	credits  int    // messages that the peer has room for, if metered
 	messages uint16 // sent so far
@@ -106,6 +109,9 @@ func (c *Conn) takeSlot(op work.Op) ticket {
 		s.isMessage, s.ordinal = true, c.messages
 	}
 	c.staged++
+	if op == work.OpRead {
+		c.lastRead = c.staged
+	}
 	return c.staged
 }
 
@@ -113,6 +119,12 @@ func (c *Conn) takeSlot(op work.Op) ticket {
 // signalled request. If covers is set, this one's completion may stand in for
 // that of the one before.
 func (c *Conn) stage(r *work.Send, s slot, covers bool) {
+	if r.Op == work.OpRead {
+		c.lastRead = c.staged + 1
+	} else if c.mustHold(r) {
+		c.holds.Push(hold{request: c.staged, read: c.lastRead})
+		covers = false
+	}
 	c.cover(covers)
 	// Field by field, since copying the struct would make the caller's slices escape.
 	staged := c.extendBatch()
@@ -147,16 +159,15 @@ func (q *sendQueue) extendBatch() *work.Send {
 	return &q.next[n]
 }
 
-// ring posts what is staged. mu is held, and let go of around the doorbell:
+// ring posts what is staged, up to a hold. mu is held, and let go of around the doorbell:
 // requests that others stage meanwhile share the next one.
 func (c *Conn) ring() {
 	if c.ringing {
 		return
 	}
 	c.ringing = true
-	for len(c.next) > 0 && !c.failing {
-		b := c.next
-		c.next = c.spare[:0]
+	for count := c.postable(); count > 0 && !c.failing; count = c.postable() {
+		b := c.takeBatch(count)
 		c.doorbells++
 		c.mu.Unlock()
 		_, err := c.qp.PostSend(b...)
@@ -185,6 +196,9 @@ func (c *Conn) sent(wc *work.Completion) {
 		}
 		if c.progress.first != nil {
 			c.progress.Broadcast()
+		}
+		if c.holds.Len() > 0 {
+			c.ring()
 		}
 		if 2*c.owed >= c.config.RecvDepth {
 			c.returnCredits()

@@ -49,13 +49,13 @@ func (c *Conn) check(reqs []work.Send) (messages int, err error) {
 
 func (c *Conn) checkMessageSize(size int) error {
 	if size > c.peer.maxMessage {
-		return fault.Invalid("a message of %d bytes is larger than the peer's receive buffers of %d; split it, or raise MaxMessage there", size, c.peer.maxMessage)
+		return fault.Exceeded("MaxMessage", size, c.peer.maxMessage, "a message of %d bytes is larger than the peer's receive buffers of %d; split it, or raise MaxMessage there", size, c.peer.maxMessage)
 	}
 	return nil
 }
 
 func (c *Conn) needsEscape(r *work.Send) bool {
-	return c.isControl(r.Op == work.OpWriteImm, uint32(length(r)), r.Imm)
+	return c.isControl(r.Op == work.OpWriteImm, r.Op == work.OpSendImm, uint32(length(r)), r.Imm)
 }
 
 func (c *Conn) carriesCredits(r *work.Send) bool {
@@ -75,7 +75,7 @@ func (c *Conn) stageRequest(r *work.Send, s slot, covers bool) {
 		return
 	}
 	if c.needsEscape(r) {
-		escape := controlRequest(controlEscape, 0)
+		escape := c.control(controlEscape, 0)
 		c.stage(&escape, slot{}, false)
 	}
 	c.messages++
@@ -131,7 +131,7 @@ func (c *Conn) admit(ctx context.Context, message, prepaid bool) error {
 		case c.hasRoom() && c.credits > 0:
 			c.credits--
 			return nil
-		case len(c.next) > 0 && !c.ringing:
+		case !c.ringing && c.postable() > 0:
 			c.ring()
 		default:
 			if err := c.awaitTurn(ctx, charged && c.credits == 0); err != nil {

@@ -54,7 +54,7 @@ func (c *Conn) requestFailed(wc *work.Completion) {
 	case work.StatusRetryExceeded:
 		c.failLocked(fault.Explain(wc.Err(), "the peer stopped answering: its process or machine has died, or the link to it is cut (%v)", wc.Status))
 	default:
-		c.failLocked(wc.Err())
+		c.failLocked(c.diagnose(wc))
 	}
 }
 
@@ -88,9 +88,9 @@ func (c *Conn) tearDown() {
 			if err := l.Err(); err != nil {
 				suspicion = fmt.Errorf("%w (the peer closed it or died, or the network changed)", err)
 			}
-			leftovers = l.Close()
+			leftovers = c.closeLink(l)
 		}
-		leftovers = errors.Join(leftovers, c.qp.Close(), c.freeBuffers())
+		leftovers = errors.Join(leftovers, c.closeQP(), c.freeBuffers())
 		for _, pool := range pools {
 			leftovers = errors.Join(leftovers, pool.Close())
 		}
@@ -168,7 +168,7 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 		case !c.ending.staged && c.hasRoom():
 			request := work.Send{Op: work.OpWrite}
 			if !c.config.Foreign {
-				request = controlRequest(controlEnd, 0)
+				request = c.control(controlEnd, 0)
 			}
 			c.messages++
 			c.ending.conn, c.ending.staged = c, true
@@ -236,7 +236,7 @@ func (c *Conn) sayGoodbye(ctx context.Context) {
 	// For a peer without buffers posted ahead, the time of a round trip has to do.
 	request := work.Send{Op: work.OpWrite}
 	if c.peer.window > 0 {
-		request = controlRequest(controlBye, c.arrived)
+		request = c.control(controlBye, c.arrived)
 	}
 	c.stage(&request, slot{}, false)
 	end := c.staged

@@ -117,7 +117,7 @@ func (c *Conn) Transfer(ctx context.Context, op work.Op, remote work.Remote, p [
 		return c.doOne(ctx, &work.Send{Op: op, Imm: imm, Inline: p, Remote: remote}, false)
 	}
 	if uint64(len(p)) > remote.Len {
-		return fault.Invalid("%d bytes exceed the %d of the remote range; mind that Remote.Slice returns none for bounds outside the region", len(p), remote.Len)
+		return fault.Exceeded("Remote", len(p), remote.Len, "%d bytes exceed the %d of the remote range; mind that Remote.Slice returns none for bounds outside the region", len(p), remote.Len)
 	}
 	if len(p) <= c.MaxRequest(op) {
 		if sge, registered := c.domain.Locate(p, op == work.OpRead); registered {

@@ -25,6 +25,9 @@ const (
 	goldenReject   = "\x03\x00\x00\x00\x02no"
 	goldenProven   = "\x04\x00\x00\x00\x00"
 	goldenRefusal  = "pvrb\x02no"
+
+	// ownHello differs in a flag that the first release ignores: control messages may be sends.
+	ownHello = "pvrb\x01\x01\x01\x01" + "\x00\x00\x00\x08" + "\x00\x00\x80\x00"
 )
 
 func greeter(node *testbed.Node) Config {
@@ -96,11 +99,12 @@ func wantVerdict(t *testing.T, frame string, c *Conn, err error) {
 
 func TestGoldenHellos(t *testing.T) {
 	for text, h := range map[string]hello{
-		goldenHello: {ProtocolQP, 8, 32 << 10},
-		"pvrb\x01\x01\x02\x00\x00\x00\x20\x00\x00\x00\x00\x40": {ProtocolStream, 8192, 64},
-		"pvrb\x01\x01\x03\x00\x00\x00\x00\x00\x40\x00\x00\x00": {ProtocolGroup, 0, 1 << 30},
+		goldenHello: {protocol: ProtocolQP, window: 8, maxMessage: 32 << 10},
+		"pvrb\x01\x01\x02\x00\x00\x00\x20\x00\x00\x00\x00\x40": {protocol: ProtocolStream, window: 8192, maxMessage: 64},
+		"pvrb\x01\x01\x03\x00\x00\x00\x00\x00\x40\x00\x00\x00": {protocol: ProtocolGroup, maxMessage: 1 << 30},
+		"pvrb\x01\x01\x03\x01\x00\x00\x00\x00\x40\x00\x00\x00": {protocol: ProtocolGroup, maxMessage: 1 << 30, controlSends: true},
 	} {
-		later := text[:5] + "\x09" + text[6:7] + "\xff" + text[8:] + "more" // as a newer release might say it
+		later := text[:5] + "\x09" + text[6:7] + string([]byte{text[7] | 0x3e}) + text[8:] + "more" // as a newer release might say it
 		for _, text := range []string{text, later} {
 			if got, err := parseHello([]byte(text), h.protocol); got != h || err != nil {
 				t.Errorf("%q is read as %+v, %v", text, got, err)
@@ -118,7 +122,7 @@ func TestGoldenDial(t *testing.T) {
 		dialled := connecting(t, func(ctx context.Context) (*Conn, error) { return Dial(ctx, listener.Addr().String(), greeter(a)) })
 		peer, err := listener.Accept(testbed.Context(t))
 		closeLater(t, peer, err)
-		wantBytes(t, peer.PeerData(), goldenHello)
+		wantBytes(t, peer.PeerData(), ownHello)
 		wantMessage(t, peer, Result{}, goldenGreeting)
 		say(t, peer, verdict[:3])
 		_ = peer.Send(testbed.Context(t), work.OpSend, []byte(verdict[3:]), 0) // a rejected dialer may be gone before it acknowledges
@@ -145,7 +149,7 @@ func TestGoldenListen(t *testing.T) {
 		closeLater(t, listener, err)
 		peer, err := Dial(testbed.Context(t), listener.Addr().String(), literal(a, goldenHello))
 		closeLater(t, peer, err)
-		wantBytes(t, peer.PeerData(), goldenHello)
+		wantBytes(t, peer.PeerData(), ownHello)
 		_ = peer.Send(testbed.Context(t), work.OpSend, []byte(goldenGreeting), 0) // the answer shows that it arrived
 		wantMessage(t, peer, Result{}, verdict)
 	}
@@ -166,7 +170,7 @@ func TestGoldenHandshake(t *testing.T) {
 		expect.OK(t, errors.Join(writeErr, readErr))
 		return in
 	}
-	wantBytes(t, swap([]byte(goldenHello)), goldenHello)
+	wantBytes(t, swap([]byte(goldenHello)), ownHello)
 	own, err := peer.Endpoint().MarshalBinary() // whose bytes package uverbs pins
 	expect.OK(t, err)
 	const endpointSize = 35
@@ -191,15 +195,21 @@ func notify(t *testing.T, c *Conn, imms ...uint32) {
 }
 
 func TestGoldenControlMessagesAreSent(t *testing.T) {
-	c, peer := joined(t, Config{RecvDepth: 4}, Config{Foreign: true})
-	for range 2 {
-		say(t, peer, "x")
-		wantMessage(t, c, Result{}, "x")
-	}
-	notify(t, c, 0xf1a20000)
-	expect.OK(t, errors.Join(c.Shutdown(testbed.Context(t)), c.Close()))
-	for _, imm := range []uint32{0xf1a10002, 0xf1a40000, 0xf1a20000, 0xf1a20000, 0xf1a30002} {
-		wantMessage(t, peer, notice(imm), "")
+	for _, sends := range []bool{false, true} {
+		c, peer := joined(t, Config{RecvDepth: 4}, Config{Foreign: true})
+		theirs := peer.hello()
+		theirs.controlSends = sends
+		c.meet(theirs)
+		for range 2 {
+			say(t, peer, "x")
+			wantMessage(t, c, Result{}, "x")
+		}
+		notify(t, c, 0xf1a20000)
+		expect.OK(t, errors.Join(c.Shutdown(testbed.Context(t)), c.Close()))
+		const escaped = 2
+		for i, imm := range []uint32{0xf1a10002, 0xf1a40000, 0xf1a20000, 0xf1a20000, 0xf1a30002} {
+			wantMessage(t, peer, Result{Imm: imm, HasImm: true, IsWrite: !sends || i == escaped}, "")
+		}
 	}
 }
 

@@ -49,6 +49,11 @@ type Caps struct {
 	// MaxRead returns the most bytes that one read should move on a connection with the given
 	// MTU, for the layers that split transfers. It is nil if a read may be as long as any message.
 	MaxRead func(mtu int) int
+	// FailsOnRepeats is true of a driver that can fail a correct request when a packet is sent again.
+	FailsOnRepeats bool
+	// KeepsSharedReceive is true of a driver that never flushes the shared receive which a
+	// queue pair has taken for a message that then stays incomplete.
+	KeepsSharedReceive bool
 	// FlatPageList is true of a driver that lists a region's pages in a single allocation.
 	// Asking it for a larger one than the kernel can make logs a warning, or panics.
 	FlatPageList bool

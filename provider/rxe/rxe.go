@@ -73,6 +73,7 @@ func (c *context) Caps() provider.Caps {
 		// If a late acknowledgement comes between two packets of a response, Linux 6.12 warns,
 		// fails the queue pair, and reports the partial read as a success.
 		caps.MaxRead = func(mtu int) int { return mtu }
+		caps.FailsOnRepeats, caps.KeepsSharedReceive = true, true
 	}
 	return caps
 }

@@ -82,14 +82,6 @@ func (i impairment) String() string {
 	return fmt.Sprintf("netem limit 100000 loss %d%% duplicate %d%% corrupt %d%% %s", i.loss, i.duplicate, i.corrupt, order)
 }
 
-// outlastStragglers follows a read, and waits for the copies of its request that netem holds back. If one
-// arrives after an empty write, such as a goodbye, Linux 6.12's rxe replays it without a region, and warns.
-func outlastStragglers() {
-	if testbed.Guest() {
-		time.Sleep(50 * time.Millisecond)
-	}
-}
-
 // disturbances returns what may be done to the link. The last leaves it sound.
 func (n *network) disturbances() (all []disturbance) {
 	switch {

@@ -86,7 +86,6 @@ func qpSession(ctx context.Context, s *session) (err error) {
 		if err := conn.Read(ctx, remote, in[:len(data)]); err != nil {
 			return err
 		}
-		outlastStragglers()
 		return s.verify("a read", in[:len(data)], data)
 	}
 	add := func() error {

@@ -1,0 +1,79 @@
+package engine
+
+import (
+	"io"
+	"testing"
+
+	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/uverbs"
+	"github.com/pureverbs/pureverbs/work"
+)
+
+func TestEmptyWritesWaitForEarlierReads(t *testing.T) {
+	a, b := joined(t, Config{}, Config{})
+	a.controlSends, b.controlSends = false, false // as with a peer of the first release
+	source, err := b.domain.pd.Alloc(8, uverbs.RemoteRead)
+	expect.OK(t, err)
+	target, err := a.domain.pd.Alloc(8, uverbs.LocalWrite)
+	expect.OK(t, err)
+	read := work.Send{Op: work.OpRead, Local: []work.SGE{target.Slice(0, 8)}, Remote: source.Remote()}
+	empty := func(imm uint32) work.Send { return work.Send{Op: work.OpWriteImm, Imm: imm} }
+
+	// No read can be seen to complete while this lock is held.
+	a.domain.pollMu.Lock()
+	err = a.TrySubmit(nil, 0, read, empty(0), work.Send{Op: work.OpSendImm, Imm: 1, Inline: []byte("behind")}, read, empty(2))
+	held := len(a.next)
+	a.domain.pollMu.Unlock()
+	if err != nil || held != 4 {
+		t.Fatalf("%d requests are held back (%v), want all 4 behind the first read", held, err)
+	}
+	ctx, buffer := testbed.Context(t), make([]byte, 64)
+	expect.OK(t, a.Shutdown(ctx))
+	for imm, want := range []string{"", "behind", ""} {
+		if got := b.Recv(ctx, buffer); got.Err != nil || got.Imm != uint32(imm) || string(buffer[:got.Len]) != want {
+			t.Errorf("message %d is %+v, with %q", imm, got, buffer[:got.Len])
+		}
+	}
+	expect.Error(t, b.Recv(ctx, buffer).Err, io.EOF)
+}
+
+func TestEmptySendThatLooksLikeControlArrives(t *testing.T) {
+	for _, direct := range []bool{false, true} {
+		a, b := joined(t, Config{}, Config{DirectRecv: direct})
+		ctx, sent := testbed.Context(t), make(chan error, 1)
+		if a.control(controlBye, 0).Op != work.OpSendImm {
+			t.Fatal("the two sides have not agreed on sends")
+		}
+		go func() { sent <- a.Send(ctx, work.OpSendImm, nil, controlMark|controlBye) }()
+		if got := b.Recv(ctx, make([]byte, 8)); got != (Result{Imm: controlMark | controlBye, HasImm: true}) {
+			t.Errorf("with DirectRecv %t: got %+v", direct, got)
+		}
+		expect.OK(t, <-sent)
+	}
+}
+
+// The buffers for control messages then have no place of their own.
+func TestWindowAsDeepAsTheDeviceAllows(t *testing.T) {
+	const depth = 16
+	domain, err := NewDomain(testbed.One(t).Device, DomainConfig{MaxMessage: 64})
+	expect.OK(t, err)
+	defer domain.Close()
+	domain.attr.MaxDepth = depth
+	c, err := Loopback(Config{Protocol: ProtocolQP, Domain: domain, RecvDepth: depth})
+	expect.OK(t, err)
+	if got := c.qp.Config().RecvDepth; got != depth {
+		t.Fatalf("the receive queue holds %d, want %d", got, depth)
+	}
+	ctx := testbed.Context(t)
+	for imm := range uint32(depth) {
+		expect.OK(t, c.Send(ctx, work.OpSendImm, nil, imm))
+	}
+	expect.OK(t, c.Shutdown(ctx))
+	for imm := range uint32(depth) {
+		if got := c.Recv(ctx, nil); got.Err != nil || got.Imm != imm {
+			t.Fatalf("message %d is %+v", imm, got)
+		}
+	}
+	expect.Error(t, c.Recv(ctx, nil).Err, io.EOF)
+}
