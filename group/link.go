@@ -99,7 +99,11 @@ func (g *Group) connect(ctx context.Context, rank int, config LinkConfig) (*Link
 		return l, nil
 	}
 	if l.conn != nil {
-		err = errors.Join(err, l.Close())
+		return nil, errors.Join(err, l.Close())
+	}
+	if exceeded, is := errors.AsType[*uverbs.LimitError](err); is && exceeded.Field == "SendDepth" {
+		most := int(exceeded.Limit) - engineReserve
+		return nil, fault.Exceeded("SendDepth", sendDepth, most, "SendDepth is %d, but the device holds only %d requests of a link", sendDepth, most)
 	}
 	return nil, err
 }

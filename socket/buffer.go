@@ -103,7 +103,7 @@ func (s *Sender) admitBuffer(b *Buffer) error {
 		return fault.Invalid("the buffer is not one that this Sender has handed out; take a new one for each message")
 	}
 	if len(b.Data) > len(b.memory) {
-		return fault.Invalid("the message has %d bytes, but Config.BufferSize is %d", len(b.Data), len(b.memory))
+		return fault.Exceeded("BufferSize", len(b.Data), len(b.memory), "the message has %d bytes, but Config.BufferSize is %d", len(b.Data), len(b.memory))
 	}
 	if err := checkSize(int64(len(b.Data)), s.peer.limit, "BufferSize"); err != nil {
 		return err

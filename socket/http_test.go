@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -14,6 +15,33 @@ import (
 	"github.com/pureverbs/pureverbs/internal/testbed"
 	"github.com/pureverbs/pureverbs/socket"
 )
+
+// A settled connection is closed by the end of the test, although net/http may close it in a goroutine of its own.
+type settled struct {
+	*socket.Conn
+	closing func() error
+}
+
+func (s settled) Close() error { return s.closing() }
+
+func settle(t *testing.T, conn net.Conn, err error) (net.Conn, error) {
+	if err != nil {
+		return nil, err
+	}
+	s := &settled{conn.(*socket.Conn), sync.OnceValue(conn.Close)}
+	t.Cleanup(func() { s.Close() })
+	return s, nil
+}
+
+type settlingListener struct {
+	net.Listener
+	t *testing.T
+}
+
+func (l settlingListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	return settle(l.t, conn, err)
+}
 
 func TestHTTP(t *testing.T) {
 	for name, protocol := range map[string]string{"keep-alive": "HTTP/1.1", "h2-over-tls": "HTTP/2.0"} {
@@ -28,7 +56,7 @@ func TestHTTP(t *testing.T) {
 					t.Error(err)
 				}
 			}
-			server := &httptest.Server{Listener: r.listener, Config: &http.Server{Handler: http.HandlerFunc(echo)}, EnableHTTP2: protocol == "HTTP/2.0"}
+			server := &httptest.Server{Listener: settlingListener{r.listener, t}, Config: &http.Server{Handler: http.HandlerFunc(echo)}, EnableHTTP2: protocol == "HTTP/2.0"}
 			if server.EnableHTTP2 {
 				server.StartTLS()
 			} else {
@@ -44,7 +72,7 @@ func TestHTTP(t *testing.T) {
 				if err == nil && conn.(*socket.Conn).Transport() == "rdma" {
 					dials.Add(1)
 				}
-				return conn, err
+				return settle(t, conn, err)
 			}
 			if server.EnableHTTP2 {
 				transport.TLSClientConfig.ServerName = "example.com" // the name in httptest's certificate

@@ -30,7 +30,7 @@ type Receiver struct {
 
 	// mu is never held while calling the engine, whose deliveries take it.
 	mu       sync.Mutex
-	domain   *engine.Domain // what Next polls; nil over TCP
+	domain   *engine.Domain // what Next polls; nil over TCP, and while there is none
 	queue    fifo.Queue[Message]
 	readable engine.Cond
 	leases   []*lease // unused
@@ -49,6 +49,7 @@ const maxNewcomers = 1024
 func ListenMessages(network, addr string, config Config) (*Receiver, error) {
 	r := &Receiver{newcomers: make(chan struct{}, maxNewcomers)}
 	r.ctx, r.cancel = context.WithCancel(context.Background())
+	r.devices.life, r.devices.end = context.WithCancel(context.Background())
 	r.closing = sync.OnceValue(r.close)
 	if err := r.listen(network, addr, config); err != nil {
 		_ = r.Close() // the first error says more

@@ -4,20 +4,12 @@ import (
 	"context"
 	"errors"
 	"net"
-	"sync"
 
 	"github.com/pureverbs/pureverbs/cm"
 	"github.com/pureverbs/pureverbs/internal/engine"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
-
-// receiverDevices holds a domain, and so shared buffers, for each device that a Receiver serves.
-type receiverDevices struct {
-	mu       sync.Mutex
-	domains  map[*uverbs.Device]*engine.Domain
-	releases []func() error
-}
 
 const (
 	// A peer has one reply under way, and the engine's own requests.
@@ -45,62 +37,6 @@ func (r *Receiver) listenRDMA(addr string) error {
 	return nil
 }
 
-// domainFor returns the domain on Config.Device, or else on the device that engine.BorrowDevice finds.
-func (r *Receiver) domainFor(name string, open func() (*uverbs.Device, error)) (domain *engine.Domain, err error) {
-	d := &r.devices
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	device, giveBack := r.config.Device, func() error { return nil }
-	if device == nil {
-		if device, giveBack, err = engine.BorrowDevice(name, open); err != nil {
-			return nil, err
-		}
-	}
-	if domain = d.domains[device]; domain != nil {
-		return domain, giveBack()
-	}
-	domain, err = engine.NewDomain(device, engine.DomainConfig{
-		MaxMessage: r.config.BufferSize, SharedBuffers: r.config.Buffers, CopyBuffers: replyBuffers, Spin: r.config.Spin,
-	})
-	if err != nil {
-		return nil, errors.Join(err, giveBack())
-	}
-	if d.domains == nil {
-		d.domains = map[*uverbs.Device]*engine.Domain{}
-	}
-	d.domains[device], d.releases = domain, append(d.releases, domain.Close, giveBack)
-	r.poll(domain)
-	return domain, nil
-}
-
-// poll sees to it that somebody polls a new domain: Next for the first, and a goroutine for each other.
-func (r *Receiver) poll(domain *engine.Domain) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.domain == nil {
-		r.domain = domain
-		r.readable.Broadcast()
-		return
-	}
-	r.workers.Go(func() {
-		var (
-			mu    sync.Mutex
-			never engine.Cond
-		)
-		mu.Lock()
-		defer mu.Unlock()
-		_ = never.Wait(r.ctx, domain, &mu) // it ends with Close
-	})
-}
-
-func (d *receiverDevices) close() error {
-	var errs []error
-	for _, release := range d.releases {
-		errs = append(errs, release())
-	}
-	return errors.Join(errs...)
-}
-
 func (r *Receiver) acceptRDMA(listener *engine.Listener) {
 	for r.awaitPlace() {
 		conn, err := listener.Accept(r.ctx)
@@ -111,6 +47,9 @@ func (r *Receiver) acceptRDMA(listener *engine.Listener) {
 		g, err := parsePrivateData(conn.PeerData())
 		p := r.newPeer(net.TCPAddrFromAddrPort(conn.RemoteAddr()), g)
 		p.rdma = conn
+		if g.limit != noLimitSaid {
+			conn.AgreeOnSizes()
+		}
 		r.announce(Connected, p, nil)
 		handler := &rdmaPeer{Peer: p, refused: err}
 		if err != nil {

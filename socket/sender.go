@@ -124,7 +124,7 @@ func (s *Sender) Send(key uint64, parts ...[]byte) error {
 	}
 	err := checkSize(size, s.peer.limit, "BufferSize")
 	if len(parts) > s.config.MaxParts {
-		err = fault.Invalid("the message has %d parts, but Config.MaxParts is %d", len(parts), s.config.MaxParts)
+		err = fault.Exceeded("MaxParts", len(parts), s.config.MaxParts, "the message has %d parts, but Config.MaxParts is %d", len(parts), s.config.MaxParts)
 	}
 	if err == nil {
 		err = s.admitKey()
@@ -148,7 +148,7 @@ func (s *Sender) Send(key uint64, parts ...[]byte) error {
 
 func checkSize(size int64, limit int, field string) error {
 	if size > int64(limit) {
-		return fault.Invalid("a message of %d bytes is larger than the peer's buffers of %d; split it, or raise Config.%s there", size, limit, field)
+		return fault.Exceeded(field, size, limit, "a message of %d bytes is larger than the peer's buffers of %d; split it, or raise Config.%s there", size, limit, field)
 	}
 	return nil
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"strings"
 	"syscall"
 
 	"github.com/pureverbs/pureverbs/cm"
@@ -34,7 +33,7 @@ func (s *Sender) dialRDMA(ctx context.Context, addr string) error {
 	config.SendDepth, config.MaxSendSGE = s.config.SendDepth+s.config.Buffers+sparePlaces, s.config.MaxParts
 	conn, err := engine.Dial(ctx, addr, config)
 	if err != nil {
-		return explainDial(err)
+		return explainDial(s.config.inOwnTerms(err))
 	}
 	s.rdma, s.domain = &rdmaSender{sender: s, conn: conn}, conn.Domain()
 	s.local, s.remote = net.TCPAddrFromAddrPort(conn.LocalAddr()), net.TCPAddrFromAddrPort(conn.RemoteAddr())
@@ -44,15 +43,30 @@ func (s *Sender) dialRDMA(ctx context.Context, addr string) error {
 	if err != nil {
 		return errors.Join(err, conn.Close())
 	}
+	if s.peer.limit != noLimitSaid {
+		conn.AgreeOnSizes()
+	}
 	conn.Handle(s.rdma)
 	return nil
 }
 
-// explainDial puts a failure in the terms of Config.
-func explainDial(err error) error {
-	if errors.Is(err, uverbs.ErrInvalid) && strings.Contains(err.Error(), "MaxSendSGE") {
-		return fmt.Errorf("the device cannot gather Config.MaxParts parts: %w", err)
+// inOwnTerms restates a device's limit on a Sender's queue pair as one on the settings that it comes from.
+func (c *Config) inOwnTerms(err error) error {
+	exceeded, is := errors.AsType[*uverbs.LimitError](err)
+	switch {
+	case is && exceeded.Field == "MaxSendSGE":
+		return fault.Exceeded("MaxParts", c.MaxParts, exceeded.Limit, "MaxParts is %d, but the device gathers at most %d parts", c.MaxParts, exceeded.Limit)
+	case is && exceeded.Field == "SendDepth":
+		most := max(int(exceeded.Limit)-sparePlaces, 0)
+		return fault.Exceeded("SendDepth", c.SendDepth, max(most-c.Buffers, 0),
+			"SendDepth is %d and Buffers is %d, but with a MaxParts of %d the device holds only %d messages for both together; lower one of the three",
+			c.SendDepth, c.Buffers, c.MaxParts, most)
 	}
+	return err
+}
+
+// explainDial gives the reason for a Receiver's rejection.
+func explainDial(err error) error {
 	// A Receiver rejects with its greeting, and only for want of resources.
 	if rejected, is := errors.AsType[*cm.RejectError](err); is {
 		if g, parseErr := parsePrivateData(rejected.Data); parseErr == nil && g.limit != noLimitSaid {

@@ -39,7 +39,7 @@ const (
 // streamConfig returns the engine's settings for the fields that Dialer and ListenConfig share.
 func streamConfig(device *uverbs.Device, bufferSize int, keepAlive, spin time.Duration, qp uverbs.ConnectConfig) (engine.Config, error) {
 	if bufferSize != 0 && (bufferSize < minBufferSize || bufferSize > maxBufferSize) {
-		return engine.Config{}, fault.Invalid("BufferSize is %d, but must be between %d and %d", bufferSize, minBufferSize, maxBufferSize)
+		return engine.Config{}, fault.OutOfRange("BufferSize", bufferSize, maxBufferSize, "BufferSize is %d, but must be between %d and %d", bufferSize, minBufferSize, maxBufferSize)
 	}
 	config := engine.Config{
 		Protocol: engine.ProtocolStream, Device: device, KeepAlive: keepAlive, Spin: spin, QP: qp,
