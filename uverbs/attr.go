@@ -6,6 +6,7 @@ import (
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/work"
 )
 
 // DeviceAttr holds a device's identity and limits.
@@ -75,13 +76,20 @@ func newDeviceAttr(resp *abi.ExQueryDeviceResp, caps provider.Caps) DeviceAttr {
 
 func newFeatures(resp *abi.ExQueryDeviceResp, caps provider.Caps) Features {
 	flags := resp.DeviceCapFlagsEx | uint64(resp.Base.DeviceCapFlags)
+	var (
+		ops    provider.OpSet // that the provider has on any transport
+		shares bool
+	)
+	for _, service := range caps.Services {
+		ops, shares = ops|service.Ops, shares || service.SRQ
+	}
 	return Features{
-		Atomics:        resp.Base.AtomicCap != abi.AtomicNone,
-		Flush:          flags&abi.DeviceFlushGlobal != 0,
-		AtomicWrite:    flags&abi.DeviceAtomicWrite != 0,
-		Windows:        flags&(abi.DeviceMemWindowType2A|abi.DeviceMemWindowType2B) != 0,
+		Atomics:        ops.Has(work.OpFetchAdd) && resp.Base.AtomicCap != abi.AtomicNone,
+		Flush:          ops.Has(work.OpFlush) && flags&abi.DeviceFlushGlobal != 0,
+		AtomicWrite:    ops.Has(work.OpAtomicWrite) && flags&abi.DeviceAtomicWrite != 0,
+		Windows:        ops.Has(work.OpBind) && flags&(abi.DeviceMemWindowType2A|abi.DeviceMemWindowType2B) != 0,
 		Multicast:      resp.Base.MaxMcastGrp > 0,
-		SRQ:            resp.Base.MaxSRQ > 0,
+		SRQ:            shares && resp.Base.MaxSRQ > 0,
 		SRQResize:      resp.Base.MaxSRQ > 0 && caps.SRQResize,
 		Pause:          caps.Pause,
 		OnDemandPaging: pagesOnDemand(resp.ODPCaps),
@@ -108,7 +116,7 @@ func (d *Device) checkRoom(k kind) error {
 		kindCQ: {"MaxCQs", d.attr.MaxCQs},
 	}[k]
 	if limit.most > 0 && d.objects[k].Load() >= int64(limit.most) {
-		return fault.Invalid("%d are open, which is the device's %s; close some", limit.most, limit.field)
+		return fault.Exceeded(limit.field, limit.most+1, limit.most, "%d are open, which is the device's %s; close some", limit.most, limit.field)
 	}
 	return nil
 }

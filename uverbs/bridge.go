@@ -17,7 +17,7 @@ func init() {
 		Caps:    func(d *Device) *provider.Caps { return &d.caps },
 		AckTimeout: func(d *Device, suggested uint8) time.Duration {
 			timeout, _ := d.defaultTimers()
-			if d.caps.Software {
+			if d.caps.AckTimeout != 0 {
 				return timeout
 			}
 			return max(timeout, timeoutDuration(min(suggested, maxTimerCode)))

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -46,7 +45,7 @@ const defaultCQSize = 256
 // A CQ is a completion queue. Any number of queue pairs may share one.
 type CQ struct {
 	// The gate is shut while there is a backlog. Its lock guards the fields down to queue.
-	gate cqGate
+	gate gate[poller]
 	// backlog, from index served on, holds completions that the library took from
 	// the ring in order to drain, clean or peek. They come before the ring's.
 	backlog []work.Completion
@@ -56,10 +55,10 @@ type CQ struct {
 	config  CQConfig
 	queue   provider.CQ
 
-	node    node
-	handle  uint64
-	channel io.ReadCloser
-	reader  sync.WaitGroup
+	node     node
+	handle   uint64
+	notifier notifier
+	reader   sync.WaitGroup
 	// outlivedSharer is set once a queue pair that received here through an SRQ has been closed.
 	outlivedSharer atomic.Bool
 
@@ -73,6 +72,7 @@ type CQ struct {
 func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
 	q := &CQ{handle: d.events.newHandle()}
 	q.node = node{kind: kindCQ, name: fmt.Sprintf("%s CQ %d", d.node.name, q.handle), stop: q.stop, release: q.release}
+	q.gate.init(backlogPoller{q})
 	if config.SingleGoroutine {
 		q.gate.lock.Bias()
 	}
@@ -104,10 +104,7 @@ func (q *CQ) build(config CQConfig) (err error) {
 	if config, err = d.completeCQConfig(config); err != nil {
 		return err
 	}
-	fd, err := d.kernel.CreateCompChannel()
-	if err == nil {
-		q.channel, err = d.kernel.File.Events(fd)
-	}
+	fd, err := q.openNotifier()
 	if err != nil {
 		return err
 	}
@@ -116,7 +113,7 @@ func (q *CQ) build(config CQConfig) (err error) {
 		Timestamps: config.Timestamps, EntrySize: config.EntrySize, Failed: d.events.requestFailed,
 	})
 	if err != nil {
-		return errors.Join(d.explainRings(err), q.channel.Close())
+		return errors.Join(d.explainRings(err), q.notifier.Close())
 	}
 	config.Size = q.queue.Size()
 	q.config = config
@@ -161,7 +158,7 @@ func (q *CQ) release() error {
 	q.mu.Lock()
 	q.reading = true
 	q.mu.Unlock()
-	err := errors.Join(q.queue.Destroy(), q.channel.Close(), q.queue.Free())
+	err := errors.Join(q.queue.Destroy(), q.notifier.Close(), q.queue.Free())
 	q.reader.Wait()
 	return err
 }

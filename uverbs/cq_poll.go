@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/pureverbs/pureverbs/internal/memorder"
+	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -16,31 +17,29 @@ func (q *CQ) Poll(dst []work.Completion) (n int, err error) {
 	if !g.lock.Enter() {
 		g.lock.Wait()
 	}
-	switch {
-	case g.mlx5 != nil:
-		n, err = g.mlx5.Poll(dst)
-	case g.rxe != nil:
-		n, err = g.rxe.Poll(dst)
-	default:
-		n, err = q.pollBacklog(dst)
-	}
+	n, err = g.queue.Poll(provider.Lend(dst))
 	g.lock.Leave()
 	memorder.Polled()
 	if err != nil {
-		err = q.pollFailed(n, err)
+		return pollFailed(n, err, q)
 	}
-	return n, err
+	return n, nil
 }
 
 // pollFailed makes err last. Completions that came with it are delivered first.
-func (q *CQ) pollFailed(n int, err error) error {
-	if q.kill(err); n > 0 {
-		return nil
+func pollFailed(n int, err error, q *CQ) (int, error) {
+	q.kill(err)
+	if n > 0 {
+		return n, nil
 	}
-	return q.node.wrap("poll", err)
+	return 0, q.node.wrap("poll", err)
 }
 
-func (q *CQ) pollBacklog(dst []work.Completion) (int, error) {
+// A backlogPoller is the detour of a CQ's gate.
+type backlogPoller struct{ cq *CQ }
+
+func (p backlogPoller) Poll(dst []work.Completion) (int, error) {
+	q := p.cq
 	if q.gate.dead != nil {
 		return 0, q.gate.dead
 	}
@@ -67,7 +66,7 @@ const allCompletions = math.MaxInt
 func (q *CQ) stashLocked(limit int) error {
 	const step = 64
 	g := &q.gate
-	if g.open(q.queue); g.dead != nil {
+	if g.dead != nil {
 		return g.dead
 	}
 	defer q.routePolls()
@@ -75,17 +74,9 @@ func (q *CQ) stashLocked(limit int) error {
 		q.backlog, q.served = slices.Delete(q.backlog, 0, q.served), 0
 	}
 	for limit = min(limit, q.config.Size+1); limit > 0; {
-		var (
-			want = min(limit, step)
-			n    int
-			err  error
-		)
+		want := min(limit, step)
 		q.backlog = slices.Grow(q.backlog, want)
-		if room := q.backlog[len(q.backlog):][:want]; g.mlx5 != nil {
-			n, err = g.mlx5.Poll(room)
-		} else {
-			n, err = g.rxe.Poll(room)
-		}
+		n, err := q.queue.Poll(q.backlog[len(q.backlog):][:want])
 		q.backlog, limit = q.backlog[:len(q.backlog)+n], limit-n
 		if err != nil {
 			q.killLocked(err)
@@ -111,6 +102,10 @@ func (q *CQ) ready() (bool, error) {
 		q.gate.lock.Wait()
 	}
 	defer q.gate.lock.Leave()
+	return q.readyLocked()
+}
+
+func (q *CQ) readyLocked() (bool, error) {
 	if q.gate.dead == nil && q.served < len(q.backlog) {
 		return true, nil
 	}

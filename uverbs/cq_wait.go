@@ -7,9 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
-	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/spin"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -23,7 +21,8 @@ func (q *CQ) Wait(ctx context.Context, dst []work.Completion) (int, error) {
 
 // WaitSolicited is Wait that sleeps through ordinary completions: once it has found
 // the queue empty, only a message sent with work.Solicited or a failure wakes it,
-// or else the event that another goroutine waits for on this queue.
+// or else the event that another goroutine waits for on this queue. On a device
+// without interrupts, any completion does.
 func (q *CQ) WaitSolicited(ctx context.Context, dst []work.Completion) (int, error) {
 	return q.wait(ctx, dst, armedForSolicited)
 }
@@ -150,7 +149,7 @@ func (q *CQ) arm(mode arming) error {
 	q.gate.lock.Lock()
 	defer q.gate.lock.Unlock()
 	if q.gate.dead == nil && q.armed < mode {
-		if err := q.queue.Arm(mode == armedForSolicited); err != nil {
+		if err := q.notifier.arm(mode == armedForSolicited); err != nil {
 			q.killLocked(fmt.Errorf("ask for a completion event: %w", err))
 		}
 		q.armed = mode
@@ -187,18 +186,18 @@ func (q *CQ) wakeWatchers() {
 	}
 }
 
-// readEvents parks in the netpoller on behalf of all watchers. They wait on a
+// readEvents parks on behalf of all watchers. They wait on a
 // channel, which lets them watch a context and other queues without allocating.
 func (q *CQ) readEvents() {
-	var event abi.CompEventDesc
 	for {
-		if _, err := q.channel.Read(kernel.Bytes(&event)); err != nil {
+		if err := q.notifier.await(); err != nil {
 			q.kill(eventsEnded(err)) // a closed queue keeps its own reason
 			return
 		}
 		q.gate.lock.Lock()
-		if q.armed = disarmed; q.gate.dead == nil {
-			q.queue.EventRead()
+		q.armed = disarmed
+		if q.gate.dead == nil {
+			q.notifier.acknowledge()
 		}
 		q.gate.lock.Unlock()
 		q.wakeWatchers()

@@ -90,7 +90,7 @@ func (q *QP) Reply(to Datagram, req work.Send) error {
 	defer q.node.leave()
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.config.Transport != UD {
+	if !q.service.Addressed {
 		return q.node.wrap("reply", fault.Invalid("only a UD queue pair has datagrams to reply to"))
 	}
 	entry, err := q.replyHandle(&to)

@@ -59,7 +59,7 @@ func open(system kernel.System, dev kernel.Device) (*Device, error) {
 }
 
 func (d *Device) start() error {
-	context, err := providers[d.kernel.Device.DriverID](d.kernel)
+	context, err := findDriver(d.kernel.Device.DriverID).Open(d.kernel)
 	if err != nil {
 		return err
 	}
@@ -69,7 +69,7 @@ func (d *Device) start() error {
 		return fmt.Errorf("query its limits: %w", err)
 	}
 	d.attr, d.features = newDeviceAttr(&resp, d.caps), newFeatures(&resp, d.caps)
-	if d.caps.Software {
+	if d.caps.SilentRemoval {
 		// Without the watch, which a sandbox may forbid, the device still works:
 		// its removal then waits until the program closes it.
 		if watch, err := d.kernel.System.WatchRemoval(d.kernel.Device, d.removed); err == nil {

@@ -39,8 +39,8 @@ func describe(dev kernel.Device) DeviceInfo {
 	for _, port := range dev.Ports {
 		info.Netdev, info.Active = cmp.Or(info.Netdev, port.Netdev), info.Active || port.Active
 	}
-	if providers[dev.DriverID] == nil {
-		info.Err = fault.Unsupported("its driver is %s, and pureverbs has providers only for mlx5 and rxe", cmp.Or(dev.Driver, "unknown"))
+	if findDriver(dev.DriverID) == nil {
+		info.Err = fault.Unsupported("its driver is %s, and pureverbs has providers only for %s", cmp.Or(dev.Driver, "unknown"), providerNames("and"))
 	}
 	return info
 }

@@ -86,9 +86,9 @@ func (d *Device) explainPinning(err error, what string) error {
 		"raise it with `ulimit -l`, systemd's LimitMEMLOCK or Docker's --ulimit memlock, or grant CAP_IPC_LOCK", ErrMemlock, err, what, limit)
 }
 
-// explainRings is explainPinning for a queue, whose rings count only if hardware reads them.
+// explainRings is explainPinning for a queue, whose rings count on some devices only.
 func (d *Device) explainRings(err error) error {
-	if d.caps.Software {
+	if !d.caps.LockedRings {
 		return err
 	}
 	return d.explainPinning(err, "the queue's ring")

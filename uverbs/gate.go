@@ -1,43 +1,70 @@
 package uverbs
 
 import (
-	"github.com/pureverbs/pureverbs/internal/provider"
+	"cmp"
+
 	"github.com/pureverbs/pureverbs/internal/spin"
+	"github.com/pureverbs/pureverbs/work"
 )
 
-// A gate is the way from the data path to one ring. While the ring can be used,
-// the pointer of its provider is set, so that the fast path makes one test and a
-// direct call. Its rings are freed only after kill, so Close cannot race with a
-// post or a poll.
-type gate[MLX5, Rxe any] struct {
-	lock spin.Biased
-	mlx5 *MLX5
-	rxe  *Rxe
-	dead error // why the gate will never open again
+// The parts of a provider's queues that the data path calls.
+type (
+	sender interface {
+		PostSend([]work.Send) (int, error)
+	}
+	receiver interface {
+		PostRecv([]work.Recv) (int, error)
+	}
+	poller interface {
+		Poll([]work.Completion) (int, error)
+	}
+)
+
+// A gate is the way from the data path to one ring of a provider's queue. The ring
+// is freed only after kill, so Close cannot race with a post or a poll.
+//
+// While the gate is shut it leads to a detour, so that the data path has nothing to test.
+type gate[Queue any] struct {
+	lock   spin.Biased
+	queue  Queue
+	detour Queue
+	dead   error // why the gate will never open again
 }
 
+// init leaves the gate shut.
+func (g *gate[Queue]) init(detour Queue) { g.queue, g.detour = detour, detour }
+
 // open lets callers through to queue, unless the gate is dead. The lock is held.
-func (g *gate[MLX5, Rxe]) open(queue provider.Object) {
+func (g *gate[Queue]) open(queue Queue) {
 	if g.dead == nil {
-		g.mlx5, _ = any(queue).(*MLX5)
-		g.rxe, _ = any(queue).(*Rxe)
+		g.queue = queue
 	}
 }
 
-// shut sends callers to the slow path. The lock is held.
-func (g *gate[MLX5, Rxe]) shut() { g.mlx5, g.rxe = nil, nil }
+// shut sends callers to the detour. The lock is held.
+func (g *gate[Queue]) shut() { g.queue = g.detour }
+
+// A refusal is the detour for posts. It points at its gate's dead, and has the error for a gate that may yet open.
+type refusal struct {
+	dead   *error
+	reason error
+}
+
+func (r refusal) PostSend([]work.Send) (int, error) { return 0, cmp.Or(*r.dead, r.reason) }
+func (r refusal) PostRecv([]work.Recv) (int, error) { return 0, cmp.Or(*r.dead, r.reason) }
 
 // set takes the lock, and opens or shuts the gate.
-func (g *gate[MLX5, Rxe]) set(queue provider.Object, open bool) {
+func (g *gate[Queue]) set(queue Queue, open bool) {
 	g.lock.Lock()
 	defer g.lock.Unlock()
-	if g.shut(); open {
+	g.shut()
+	if open {
 		g.open(queue)
 	}
 }
 
 // killLocked shuts the gate for good. The first reason stands, until the object is closed.
-func (g *gate[MLX5, Rxe]) killLocked(reason error) {
+func (g *gate[Queue]) killLocked(reason error) {
 	g.shut()
 	if g.dead == nil || reason == ErrClosed { // only Close passes this very value
 		g.dead = reason
@@ -45,7 +72,7 @@ func (g *gate[MLX5, Rxe]) killLocked(reason error) {
 }
 
 // kill is killLocked for a caller without the lock.
-func (g *gate[MLX5, Rxe]) kill(reason error) {
+func (g *gate[Queue]) kill(reason error) {
 	g.lock.Lock()
 	defer g.lock.Unlock()
 	g.killLocked(reason)

@@ -18,7 +18,7 @@ func (q *QP) multicastGroup(group Endpoint) (multicastGroup, error) {
 	switch {
 	case !q.node.device.features.Multicast:
 		return multicastGroup{}, fault.Unsupported("the device has no multicast (see Features.Multicast)")
-	case q.config.Transport != UD:
+	case !q.service.Addressed || q.service.Reliable:
 		return multicastGroup{}, fault.Invalid("only a UD queue pair can be in a multicast group")
 	case !group.GID.IsMulticast():
 		return multicastGroup{}, fault.Invalid("%v is not a multicast address", group.GID)

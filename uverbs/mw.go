@@ -2,9 +2,9 @@ package uverbs
 
 import (
 	"errors"
-	"sync"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/internal/token"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -20,22 +20,42 @@ type MW struct {
 	pd   *PD
 
 	// The PD's windowSet guards the rest.
-	allocated bool // whether the kernel's window exists; it is made anew after a forced unbind
-	handle    uint32
-	key       uint32 // as of the last bind that was posted
-	tag       uint8  // low byte of the last key that Bind handed out
-	qp        *QP
-	regionKey uint32
-	formerQP  *QP // the one before qp, which still holds the window if the last bind failed
+	number uint32 // of its provider.Window
+	handle uint32
+	tag    uint8 // low byte of the last key that Bind handed out
 }
 
-// windowTagBits is the part of a window's key that changes with each bind.
-const windowTagBits = 8
-
-// windowSet holds a domain's allocated windows by the fixed part of their keys.
+// windowSet holds a domain's open windows. Its lock guards all of it.
 type windowSet struct {
-	mu      sync.Mutex
-	byIndex map[uint32]*MW
+	provider.Windows
+	open map[uint32]*MW // by number
+	free []uint32       // numbers
+	// binders has the queue pairs that were made with QPConfig.Windows, by their handles.
+	binders map[uint64]*QP
+}
+
+// locked runs change under the lock.
+func (s *windowSet) locked(change func() error) error {
+	s.Lock.Lock()
+	defer s.Lock.Unlock()
+	if s.open == nil {
+		s.open, s.binders = map[uint32]*MW{}, map[uint64]*QP{}
+	}
+	return change()
+}
+
+func (s *windowSet) add(w *MW) {
+	if len(s.free) == 0 {
+		s.free, s.All = append(s.free, uint32(len(s.All))), append(s.All, provider.Window{})
+	}
+	last := len(s.free) - 1
+	w.number, s.free = s.free[last], s.free[:last]
+	s.open[w.number] = w
+}
+
+func (s *windowSet) remove(w *MW) {
+	delete(s.open, w.number)
+	s.free = append(s.free, w.number)
 }
 
 var errNoWindows = fault.Unsupported("the device has no memory windows (see Features.Windows)")
@@ -44,17 +64,23 @@ var errNoWindows = fault.Unsupported("the device has no memory windows (see Feat
 func (p *PD) NewMW() (*MW, error) {
 	w := &MW{pd: p}
 	w.node = node{kind: kindMW, name: p.Device().node.name + " MW", release: func() error {
-		p.windows.mu.Lock()
-		defer p.windows.mu.Unlock()
-		return w.deallocate()
+		return p.windows.locked(func() error {
+			defer p.windows.remove(w)
+			return w.deallocate()
+		})
 	}}
 	err := p.node.create("create MW", &w.node, nil, func() error {
 		if !p.Device().features.Windows {
 			return errNoWindows
 		}
-		p.windows.mu.Lock()
-		defer p.windows.mu.Unlock()
-		return w.allocate()
+		return p.windows.locked(func() error {
+			p.windows.add(w)
+			err := w.allocate()
+			if err != nil {
+				p.windows.remove(w)
+			}
+			return err
+		})
 	})
 	if err != nil {
 		return nil, err
@@ -62,29 +88,26 @@ func (p *PD) NewMW() (*MW, error) {
 	return w, nil
 }
 
+func (w *MW) state() *provider.Window { return &w.pd.windows.All[w.number] }
+
+// allocate makes the kernel's window, at first and again after a forced unbind.
 func (w *MW) allocate() error {
-	if w.allocated {
+	if w.state().Allocated {
 		return nil
 	}
 	resp, err := w.pd.Device().kernel.AllocMW(w.pd.id.Handle)
 	if err != nil {
 		return err
 	}
-	set := &w.pd.windows
-	if set.byIndex == nil {
-		set.byIndex = map[uint32]*MW{}
-	}
-	set.byIndex[resp.RKey>>windowTagBits] = w
-	w.allocated, w.handle, w.key, w.tag = true, resp.MWHandle, resp.RKey, uint8(resp.RKey)
+	*w.state(), w.handle, w.tag = provider.Window{Allocated: true, Key: resp.RKey}, resp.MWHandle, uint8(resp.RKey)
 	return nil
 }
 
 func (w *MW) deallocate() error {
-	if !w.allocated {
+	if !w.state().Allocated {
 		return nil
 	}
-	delete(w.pd.windows.byIndex, w.key>>windowTagBits)
-	w.allocated, w.qp, w.formerQP, w.regionKey = false, nil, nil, 0
+	*w.state() = provider.Window{}
 	return w.pd.Device().kernel.DeallocMW(w.handle)
 }
 
@@ -107,15 +130,15 @@ func (w *MW) Bind(region *MR, from, to int, access Access) (request work.Send, e
 			case r.access&BindWindows == 0, access&^RemoteRead != 0 && r.access&LocalWrite == 0:
 				return fault.Invalid("its access is %v; register it with BindWindows, and with LocalWrite if peers are to change it", r.access)
 			}
-			w.pd.windows.mu.Lock()
-			defer w.pd.windows.mu.Unlock()
-			if err := w.allocate(); err != nil {
-				return err
-			}
-			w.tag++
-			remote.Key = w.key>>windowTagBits<<windowTagBits | uint32(w.tag)
-			request = work.Send{Op: work.OpBind, Remote: remote, Binding: work.Binding(token.NewBinding(r.lkey, uint32(access)))}
-			return nil
+			return w.pd.windows.locked(func() error {
+				if err := w.allocate(); err != nil {
+					return err
+				}
+				w.tag++
+				remote.Key = w.state().Key>>provider.WindowTagBits<<provider.WindowTagBits | uint32(w.tag)
+				request = work.Send{Op: work.OpBind, Remote: remote, Binding: work.Binding(token.NewBinding(w.number, r.lkey, uint8(access)))}
+				return nil
+			})
 		})
 	})
 	return request, err
@@ -124,55 +147,50 @@ func (w *MW) Bind(region *MR, from, to int, access Access) (request work.Send, e
 // Close revokes the window's key and destroys it.
 func (w *MW) Close() error { return w.node.close() }
 
-// postingBind records what a window is about to hold, and returns its old key.
-func (q *QP) postingBind(window work.Remote, binding token.Binding) (uint32, error) {
-	set := &q.pd.windows
-	set.mu.Lock()
-	defer set.mu.Unlock()
-	w := set.byIndex[window.Key>>windowTagBits]
-	if w == nil || window.Len == 0 {
-		return 0, fault.Invalid("a bind must come from MW.Bind of an open window in the queue pair's PD; call it again")
+// listAsBinder lets the PD's windows find the queue pair by its handle, or ends that.
+func (q *QP) listAsBinder(listed bool) {
+	if set := &q.pd.windows; q.config.Windows {
+		_ = set.locked(func() error { // it cannot fail
+			delete(set.binders, q.handle)
+			if listed {
+				set.binders[q.handle] = q
+			}
+			return nil
+		})
 	}
-	if w.qp != q {
-		w.formerQP = w.qp
-	}
-	oldKey := w.key
-	w.key, w.qp = window.Key, q
-	w.regionKey, _ = binding.Fields()
-	return oldKey, nil
 }
 
 // unbind frees the windows that match. A bound window keeps the kernel from
 // destroying its region and its queue pair, and only destroying it unbinds it for sure.
 func (p *PD) unbind(matches func(*MW) bool) error {
-	p.windows.mu.Lock()
-	defer p.windows.mu.Unlock()
-	var errs []error
-	for _, w := range p.windows.byIndex {
-		if w.qp != nil && matches(w) {
-			errs = append(errs, w.deallocate())
+	return p.windows.locked(func() error {
+		var errs []error
+		for _, w := range p.windows.open {
+			if w.state().QP != 0 && matches(w) {
+				errs = append(errs, w.deallocate())
+			}
 		}
-	}
-	return errors.Join(errs...)
+		return errors.Join(errs...)
+	})
 }
 
 func (p *PD) unbindRegion(r *registration) error {
 	if r.access&BindWindows == 0 {
 		return nil
 	}
-	return p.unbind(func(w *MW) bool { return w.regionKey == r.lkey })
+	return p.unbind(func(w *MW) bool { return w.state().RegionKey == r.lkey })
 }
 
 func (q *QP) unbindWindows() error {
 	if !q.config.Windows {
 		return nil
 	}
-	return q.pd.unbind(func(w *MW) bool { return w.qp == q || w.formerQP == q && w.qpFailed() })
+	return q.pd.unbind(func(w *MW) bool { return w.state().QP == q.handle || w.state().FormerQP == q.handle && w.qpFailed() })
 }
 
 // qpFailed reports whether the window may still hold what it did before its last bind.
 // Its queue pair exists, since one that closes waits for the windowSet's lock to unbind it.
 func (w *MW) qpFailed() bool {
-	state, err := w.qp.deviceState()
+	state, err := w.pd.windows.binders[w.state().QP].deviceState()
 	return err == nil && state == StateError
 }

@@ -13,18 +13,19 @@ import (
 // A QP is a queue pair: a send queue and a receive queue. A new one is in
 // StateInit, where it takes receives; Connect or Activate lets it send.
 type QP struct {
-	send    qpGate
+	send    gate[sender]
 	failure atomic.Pointer[failure]
 	// Posting sends and posting receives often happen on different CPUs.
 	_    [cacheLine]byte
-	recv qpGate
+	recv gate[receiver]
 
-	node   node
-	pd     *PD
-	queue  provider.QP
-	config QPConfig
-	handle uint64
-	number uint32
+	node    node
+	pd      *PD
+	queue   provider.QP
+	config  QPConfig
+	service provider.Service // of config.Transport
+	handle  uint64
+	number  uint32
 	// connection is the latest. Pollers read it, who cannot take mu.
 	connection atomic.Pointer[connection]
 	// mayHoldShared is set from when an adapter can receive into the SRQ's buffers until it says that it has stopped.
@@ -51,8 +52,13 @@ func (p *PD) NewQP(config QPConfig) (*QP, error) {
 	if err != nil {
 		return nil, p.node.wrap("create QP", err)
 	}
-	q := &QP{pd: p, config: config, handle: p.Device().events.newHandle()}
+	q := &QP{pd: p, config: config, service: p.Device().caps.Services[provider.Transport(config.Transport)], handle: p.Device().events.newHandle()}
 	q.node = node{kind: kindQP, stop: func() { q.kill(ErrClosed) }, release: q.release}
+	q.send.init(refusal{&q.send.dead, errNotReadyToSend})
+	q.recv.init(refusal{&q.recv.dead, errResetState})
+	if config.SRQ != nil {
+		q.recv.init(refusal{&q.recv.dead, errHasSRQ})
+	}
 	if config.SingleGoroutine {
 		q.send.lock.Bias()
 		q.recv.lock.Bias()
@@ -77,6 +83,7 @@ func (q *QP) build() (err error) {
 	if err := q.toInit(InitAttr{}); err != nil {
 		return errors.Join(err, destroy(q.queue))
 	}
+	q.listAsBinder(true)
 	d.adopt(q.handle, q)
 	return nil
 }
@@ -107,6 +114,7 @@ func (q *QP) release() error {
 		q.config.RecvCQ.outlivedSharer.Store(true)
 	}
 	errs := []error{q.unbindWindows(), q.detachAll()}
+	q.listAsBinder(false)
 	// Once the queue pair is destroyed, its number can go to another, whose
 	// completions must not be cleaned away. So it is reset and cleaned first.
 	if err := q.modify(StateReset, modification{}); err == nil {

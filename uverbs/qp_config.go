@@ -5,28 +5,9 @@ import (
 	"errors"
 	"net/netip"
 
-	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/provider"
-	"github.com/pureverbs/pureverbs/work"
 )
-
-// Transport is the kind of service that a queue pair gives.
-type Transport uint8
-
-const (
-	// RC is a reliable connection. It has every operation.
-	RC Transport = iota
-	// UC is an unreliable connection. It sends and writes, and may lose whole messages.
-	UC
-	// UD is unreliable datagrams of at most one packet, to and from anybody.
-	UD
-)
-
-var transportNames = map[Transport]string{RC: "RC", UC: "UC", UD: "UD"}
-
-// String returns the transport's abbreviation.
-func (t Transport) String() string { return nameOf(transportNames, t, "transport") }
 
 // QPConfig configures a queue pair. Only a CQ is required. The queue pair holds a
 // program to exactly these limits on every device, whatever its rings could take.
@@ -77,23 +58,22 @@ const (
 func (p *PD) completeQPConfig(config QPConfig) (QPConfig, error) {
 	d := p.Device()
 	config.SendCQ, config.RecvCQ = cmp.Or(config.SendCQ, config.RecvCQ), cmp.Or(config.RecvCQ, config.SendCQ)
+	service, err := d.service(config.Transport)
 	switch {
-	case config.Transport > UD:
-		return config, fault.Invalid("%v is unknown; use RC, UC or UD", config.Transport)
+	case err != nil:
+		return config, err
 	case config.SendCQ == nil:
 		return config, fault.Invalid("the config has no CQ; set SendCQ, RecvCQ or both")
 	case config.SendCQ.node.device != d || config.RecvCQ.node.device != d:
 		return config, fault.Invalid("a CQ of the config belongs to another open device")
 	case config.SRQ != nil && config.SRQ.pd != p:
 		return config, fault.Invalid("the SRQ belongs to another PD")
-	case config.SRQ != nil && config.Transport == UC:
-		return config, fault.Unsupported("a UC queue pair cannot use an SRQ")
-	case config.Windows && config.Transport == UD:
-		return config, fault.Unsupported("a UD queue pair cannot use windows")
+	case config.SRQ != nil && !service.SRQ:
+		return config, fault.Unsupported("a %v queue pair cannot use an SRQ", config.Transport)
 	case config.Windows && !d.features.Windows:
 		return config, errNoWindows
-	case config.Windows && config.Transport == UC && d.caps.Software:
-		return config, fault.Unsupported("rxe cannot invalidate a window on a UC queue pair; use RC")
+	case config.Windows && service.Ops&provider.WindowOps == 0:
+		return config, fault.Unsupported("a %v queue pair cannot use windows on this device; use RC", config.Transport)
 	}
 	var errs []error
 	limit := func(field string, value *int, fallback, most int) {
@@ -121,35 +101,16 @@ func (q *QP) spec() provider.QPSpec {
 		PD: q.pd.id, SendCQ: config.SendCQ.queue, RecvCQ: config.RecvCQ.queue, UserHandle: q.handle, PlainDoorbell: config.PlainDoorbell,
 		Send: provider.SendRules{
 			Depth: uint32(config.SendDepth), MaxSGE: uint32(config.MaxSendSGE), MaxInline: uint32(max(config.MaxInline, 0)),
-			MaxMessage: provider.MaxMessage, Ops: config.ops(q.node.device.features),
-			Transport: [...]uint8{RC: abi.QPTRC, UC: abi.QPTUC, UD: abi.QPTUD}[config.Transport],
-			Routes:    &q.pd.routes, Bind: q.postingBind,
+			MaxMessage: provider.MaxMessage, Ops: q.node.device.operations(q.service), Service: q.service,
+			Routes: &q.pd.routes, Windows: &q.pd.windows.Windows,
 		},
-		Recv: provider.RecvRules{Depth: uint32(config.RecvDepth), MaxSGE: uint32(config.MaxRecvSGE)},
+		Recv: provider.RecvRules{Depth: uint32(config.RecvDepth), MaxSGE: uint32(config.MaxRecvSGE), MinLen: q.service.RecvHeader},
 	}
 	if config.SRQ != nil {
 		spec.SRQ = config.SRQ.queue
 	}
-	if config.Transport == UD {
-		spec.Recv.MinLen = provider.DatagramHeader
+	if !config.Windows {
+		spec.Send.Ops &^= provider.WindowOps
 	}
 	return spec
-}
-
-func (c *QPConfig) ops(features Features) provider.OpSet {
-	set := provider.Ops(work.OpSend, work.OpSendImm)
-	add := func(has bool, ops ...work.Op) {
-		if has {
-			set |= provider.Ops(ops...)
-		}
-	}
-	reliable := c.Transport == RC
-	add(c.Transport != UD, work.OpWrite, work.OpWriteImm)
-	add(c.Windows, work.OpBind, work.OpInvalidate)
-	add(reliable, work.OpRead)
-	add(reliable && features.Atomics, work.OpFetchAdd, work.OpCompareSwap)
-	add(reliable && features.Windows, work.OpSendInvalidate)
-	add(reliable && features.Flush, work.OpFlush)
-	add(reliable && features.AtomicWrite, work.OpAtomicWrite)
-	return set
 }

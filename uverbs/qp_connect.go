@@ -72,7 +72,7 @@ func (q *QP) Endpoint() Endpoint {
 	defer q.mu.Unlock()
 	q.settled = q.source.Addr.IsValid()
 	endpoint := Endpoint{GID: q.source.Addr, LID: q.port.LID, QPN: q.number, PSN: q.psn, QKey: q.init.QKey, MTU: q.mtu}
-	if q.config.Transport == RC {
+	if q.reliablyConnected() {
 		endpoint.MaxReads = min(defaultMaxReads, q.node.device.attr.MaxReadsServed)
 	}
 	return endpoint
@@ -84,8 +84,8 @@ func (q *QP) Endpoint() Endpoint {
 // waits up to a second for the peer's link-layer address.
 func (q *QP) Connect(remote Endpoint, config ConnectConfig) error {
 	return q.transition("connect", func() error {
-		if q.config.Transport == UD {
-			return fault.Invalid("a UD queue pair has no connection; call Activate")
+		if q.service.Addressed {
+			return fault.Invalid("a %v queue pair has no connection; call Activate", q.config.Transport)
 		}
 		served := min(max(config.MaxReads, defaultMaxReads), q.node.device.attr.MaxReadsServed)
 		return q.bringUp(
@@ -97,7 +97,7 @@ func (q *QP) Connect(remote Endpoint, config ConnectConfig) error {
 // Activate takes a UD queue pair from StateInit or StateReset to StateReadyToSend.
 func (q *QP) Activate() error {
 	return q.transition("activate", func() error {
-		if q.config.Transport != UD {
+		if !q.service.Addressed {
 			return fault.Invalid("an %v queue pair needs a peer; call Connect", q.config.Transport)
 		}
 		return q.bringUp(ReceiveAttr{}, SendAttr{})
@@ -133,7 +133,7 @@ func (q *QP) ReadyToReceive(attr ReceiveAttr) error {
 }
 
 func (q *QP) toReadyToReceive(attr ReceiveAttr) error {
-	if q.config.Transport == UD {
+	if q.service.Addressed {
 		return q.moveTo(StateReadyToReceive, modification{})
 	}
 	d, remote := q.node.device, attr.Remote
@@ -147,7 +147,7 @@ func (q *QP) toReadyToReceive(attr ReceiveAttr) error {
 		AttrMask:  abi.QPAttrAV | abi.QPAttrPathMTU | abi.QPAttrDestQPN | abi.QPAttrRQPSN,
 		DestQPNum: remote.QPN, RQPSN: remote.PSN,
 	}
-	if q.config.Transport == RC {
+	if q.reliablyConnected() {
 		reads, err := withinLimit("MaxReads", attr.MaxReads, defaultMaxReads, d.attr.MaxReadsServed)
 		if err := errors.Join(err, setRNRDelay(&m, attr.RNRDelay)); err != nil {
 			return err
@@ -179,7 +179,7 @@ func (q *QP) toReadyToReceive(attr ReceiveAttr) error {
 		return err
 	}
 	m.Dest = route.qpDest()
-	q.mayHoldShared.Store(q.config.SRQ != nil && !d.caps.Software)
+	q.mayHoldShared.Store(q.config.SRQ != nil && d.caps.HoldsSharedReceives)
 	if err := q.moveTo(StateReadyToReceive, m); err != nil {
 		q.mayHoldShared.Store(false)
 		return d.explainRoute(err, route)
@@ -210,7 +210,7 @@ func (q *QP) sendModification(attr SendAttr, peerReads int) (modification, error
 			return m, fault.Invalid("PSN %#x has more than 24 bits", m.SQPSN)
 		}
 	}
-	if q.config.Transport != RC {
+	if !q.reliablyConnected() {
 		return m, nil
 	}
 	m.AttrMask |= abi.QPAttrTimeout | abi.QPAttrRetryCnt | abi.QPAttrRNRRetry | abi.QPAttrMaxQPRdAtomic
@@ -223,19 +223,17 @@ func (q *QP) sendModification(attr SendAttr, peerReads int) (modification, error
 	return m, errors.Join(readsErr, timeoutErr, retriesErr, rnrErr)
 }
 
-// defaultTimers returns how long a packet is sent again. Hardware gets the 17 s that the kernel's connection
-// manager gives RoCE at most, so that a connection outlasts a reroute or a storm of pause frames. Software
-// gets 2 s, since it drops packets whenever its host is busy, and each loss stalls it for one timeout.
+// defaultTimers returns how long a packet is sent again. Unless the provider knows better, that is the 17 s that the
+// kernel's connection manager gives RoCE at most, so that a connection outlasts a reroute or a storm of pause frames.
 func (d *Device) defaultTimers() (time.Duration, Retries) {
-	if d.caps.Software {
-		return timeoutDuration(16), 6
-	}
-	return timeoutDuration(19), 7
+	return cmp.Or(d.caps.AckTimeout, timeoutDuration(19)), Retries(cmp.Or(d.caps.Retries, 7))
 }
 
 func (q *QP) toReadyToSend(m modification) error {
 	q.send.lock.Lock()
-	q.queue.Sends().MaxMessage = q.maxMessage()
+	rules := q.queue.Sends().SendRules
+	rules.MaxMessage = q.maxMessage()
+	q.queue.Sends().SetRules(rules)
 	q.send.lock.Unlock()
 	if err := q.moveTo(StateReadyToSend, m); err != nil {
 		return err
@@ -247,11 +245,8 @@ func (q *QP) toReadyToSend(m modification) error {
 // maxMessage returns the most bytes that one request may move. For more, hardware
 // fails the queue pair, and rxe drops a datagram and reports success.
 func (q *QP) maxMessage() uint32 {
-	switch {
-	case q.config.Transport == UD:
+	if q.service.Addressed && !q.service.Reliable {
 		return uint32(q.mtu)
-	case q.node.device.caps.Software: // Linux 6.1 states 8 MiB, and has no such limit
-		return provider.MaxMessage
 	}
-	return min(cmp.Or(q.port.MaxMessage, provider.MaxMessage), provider.MaxMessage)
+	return min(cmp.Or(q.node.device.caps.MaxMessage, q.port.MaxMessage, provider.MaxMessage), provider.MaxMessage)
 }

@@ -23,7 +23,7 @@ func TestHardwareIsHeldToItsPortsLongestMessage(t *testing.T) {
 	qp, err := pd.NewQP(QPConfig{SendCQ: cq})
 	expect.OK(t, err)
 
-	device.caps.Software, qp.port.MaxMessage = false, 1<<30 // as a ConnectX states it
+	device.caps.MaxMessage, qp.port.MaxMessage = 0, 1<<30 // as a ConnectX states it
 	expect.OK(t, qp.Connect(qp.Endpoint(), ConnectConfig{}))
 	_, err = qp.PostSend(work.Send{Local: []work.SGE{{Len: 1<<30 + 1}}})
 	expect.Error(t, err, ErrInvalid, "limit of 1073741824")

@@ -12,7 +12,7 @@ func TestDrainOnHardwareAwaitsTheLastSharedReceive(t *testing.T) {
 	expect.OK(t, err)
 	qp, err := pd.NewQP(QPConfig{SendCQ: cq, SRQ: srq})
 	expect.OK(t, err)
-	device.caps.Software = false
+	device.caps.HoldsSharedReceives = true
 	expect.OK(t, qp.Connect(qp.Endpoint(), ConnectConfig{}))
 
 	device.events.disown(qp.handle) // holds the event back

@@ -22,21 +22,12 @@ func (q *QP) PostSend(reqs ...work.Send) (posted int, err error) {
 	if !g.lock.Enter() {
 		g.lock.Wait()
 	}
-	switch {
-	case g.mlx5 != nil:
-		posted, err = g.mlx5.PostSend(reqs)
-	case g.rxe != nil:
-		posted, err = g.rxe.PostSend(reqs)
-	case g.dead != nil:
-		err = g.dead
-	default:
-		err = errNotReadyToSend
-	}
+	posted, err = g.queue.PostSend(provider.Lend(reqs))
 	g.lock.Leave()
 	if err != nil {
-		return q.sendRefused(posted, len(reqs), err)
+		return sendRefused(posted, err, q, len(reqs))
 	}
-	return posted, err
+	return posted, nil
 }
 
 var (
@@ -45,7 +36,8 @@ var (
 	errHasSRQ         = fault.Invalid("the queue pair takes its buffers from an SRQ; post them there")
 )
 
-func (q *QP) sendRefused(posted, total int, err error) (int, error) {
+// sendRefused takes a post's results first, which lets its caller leave them in their registers.
+func sendRefused(posted int, err error, q *QP, total int) (int, error) {
 	if errors.Is(err, provider.ErrBroken) {
 		q.send.kill(err)
 	}
@@ -60,26 +52,15 @@ func (q *QP) PostRecv(reqs ...work.Recv) (posted int, err error) {
 	if !g.lock.Enter() {
 		g.lock.Wait()
 	}
-	switch {
-	case g.mlx5 != nil:
-		posted, err = g.mlx5.PostRecv(reqs)
-	case g.rxe != nil:
-		posted, err = g.rxe.PostRecv(reqs)
-	case g.dead != nil:
-		err = g.dead
-	case q.config.SRQ != nil:
-		err = errHasSRQ
-	default:
-		err = errResetState
-	}
+	posted, err = g.queue.PostRecv(provider.Lend(reqs))
 	g.lock.Leave()
 	if err != nil || q.failure.Load() != nil {
-		return q.recvTroubled(posted, len(reqs), err)
+		return recvTroubled(posted, err, q, len(reqs))
 	}
 	return posted, nil
 }
 
-func (q *QP) recvTroubled(posted, total int, err error) (int, error) {
+func recvTroubled(posted int, err error, q *QP, total int) (int, error) {
 	if q.failure.Load() != nil && posted > 0 {
 		q.flushReceives()
 	}

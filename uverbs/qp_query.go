@@ -39,7 +39,7 @@ func (q *QP) Query() (attr QPAttr, err error) {
 		sources := []GID{q.source}
 		d.nameNetdevs(sources)
 		attr.Source, attr.Port, attr.PKeyIndex, attr.PSN = sources[0], int(resp.PortNum), int(resp.PKeyIndex), resp.SQPSN
-		if q.config.Transport == UD {
+		if q.service.Addressed {
 			attr.QKey, attr.MTU = resp.QKey, q.mtu
 			return nil
 		}
@@ -59,7 +59,7 @@ func (q *QP) Query() (attr QPAttr, err error) {
 		if !q.port.Ethernet {
 			attr.Remote.LID = resp.Dest.DLID
 		}
-		if q.config.Transport != RC {
+		if !q.reliablyConnected() {
 			return nil
 		}
 		attr.RNRDelay, attr.MaxReadsServed = rnrDelay(resp.MinRNRTimer), int(resp.MaxDestRdAtomic)

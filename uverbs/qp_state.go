@@ -11,6 +11,8 @@ import (
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/memorder"
+	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/work"
 )
 
 // State is the state of a queue pair.
@@ -81,7 +83,7 @@ func (q *QP) transition(op string, run func() error) error {
 
 func (q *QP) modify(state State, m modification) error {
 	m.QPHandle, m.QPState, m.AttrMask = q.queue.Handle(), uint8(state), m.AttrMask|abi.QPAttrState
-	return q.node.device.kernel.ModifyQP(m)
+	return q.node.device.provider.ModifyQP(q.queue, m)
 }
 
 // moveTo changes the state, and lets through the posts that the new one allows.
@@ -138,7 +140,7 @@ func (q *QP) toInit(attr InitAttr) error {
 		return err
 	}
 	m := modification{AttrMask: abi.QPAttrPort | abi.QPAttrPKeyIndex, PortNum: uint8(port.Number), PKeyIndex: uint16(partition)}
-	if q.config.Transport == UD {
+	if q.service.Addressed {
 		attr.QKey = cmp.Or(attr.QKey, DefaultQKey)
 		err = setQKey(&m, attr.QKey)
 	} else {
@@ -177,15 +179,14 @@ func (q *QP) setAccess(m *modification, deny Access) error {
 
 // servable returns the remote rights that the queue pair is able to honour.
 func (q *QP) servable() Access {
-	if q.config.Transport != RC {
-		return RemoteWrite
-	}
-	access, features := RemoteWrite|RemoteRead, q.node.device.features
-	if features.Atomics {
-		access |= RemoteAtomic
-	}
-	if features.Flush {
-		access |= RemoteFlush | RemotePersist
+	var access Access
+	ops := q.node.device.operations(q.service)
+	for op, rights := range map[work.Op]Access{
+		work.OpWrite: RemoteWrite, work.OpRead: RemoteRead, work.OpFetchAdd: RemoteAtomic, work.OpFlush: RemoteFlush | RemotePersist,
+	} {
+		if ops.Has(op) {
+			access |= rights
+		}
 	}
 	return access
 }
@@ -193,9 +194,8 @@ func (q *QP) servable() Access {
 // Update changes settings of a queue pair that is ready to send.
 func (q *QP) Update(attr UpdateAttr) error {
 	return q.transition("update", func() error {
-		transport := q.config.Transport
-		if attr.Deny != nil && transport == UD || attr.QKey != 0 && transport != UD || attr.RNRDelay != 0 && transport != RC {
-			return fault.Invalid("a field is set that a %v queue pair does not have", transport)
+		if addressed := q.service.Addressed; attr.Deny != nil && addressed || attr.QKey != 0 && !addressed || attr.RNRDelay != 0 && !q.reliablyConnected() {
+			return fault.Invalid("a field is set that a %v queue pair does not have", q.config.Transport)
 		}
 		state, err := q.deviceState()
 		if err != nil {
@@ -238,8 +238,8 @@ func (q *QP) Pause() error {
 			return err
 		}
 		q.send.lock.Lock()
-		if q.send.rxe != nil {
-			q.send.rxe.PreparePause()
+		if pauser, is := q.send.queue.(provider.Pauser); is {
+			pauser.BeforePause()
 		}
 		q.send.lock.Unlock()
 		return q.moveTo(StatePaused, modification{AttrMask: abi.QPAttrEnSQDAsyncNotify, EnSQDAsyncNotify: 1})
@@ -261,11 +261,10 @@ func (q *QP) Resume() error {
 			return err
 		}
 		q.failure.Store(nil)
-		// rxe looks at the requests that were held back only after a doorbell.
 		q.send.lock.Lock()
 		defer q.send.lock.Unlock()
-		if q.send.rxe != nil {
-			return q.send.rxe.Ring()
+		if pauser, is := q.send.queue.(provider.Pauser); is {
+			return pauser.AfterResume()
 		}
 		return nil
 	})
@@ -290,14 +289,8 @@ func (q *QP) Reset() error {
 		q.send.set(q.queue, false)
 		q.recv.set(q.queue, false)
 		err := q.unbindWindows()
-		if err == nil && q.state == StatePaused {
-			// While requests are still running, rxe leaves this state only for the error state.
-			err = q.modify(StateError, modification{})
-		}
-		if err == nil && q.node.device.caps.Software {
-			// Linux 6.12 rewinds its requester before it empties the send ring, and would go on to
-			// send the cleared slots as writes. The second reset rewinds it to the right place.
-			err = q.modify(StateReset, modification{})
+		if resetter, is := q.queue.(provider.Resetter); is && err == nil {
+			err = resetter.BeforeReset(q.state == StatePaused)
 		}
 		if err == nil {
 			err = q.moveTo(StateReset, modification{})

@@ -10,6 +10,7 @@ import (
 
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/provider"
 )
 
 // A registration is the kernel's hold on some memory. It never changes.
@@ -34,8 +35,8 @@ func (p *PD) Alloc(size int, access Access) (*MR, error) {
 	return p.newMR("allocate memory", func() (*registration, error) {
 		system := p.Device().kernel.System
 		// The runtime answers an impossible allocation by ending the process.
-		if physical := system.Memory().Physical; size <= 0 || uint64(size) > physical || size > math.MaxInt-hugePage {
-			return nil, fault.Invalid("the size is %d bytes, but must be between 1 and the machine's memory of %d", size, physical)
+		if most := int(min(system.Memory().Physical, math.MaxInt-hugePage)); size <= 0 || size > most {
+			return nil, fault.OutOfRange("size", size, most, "the size is %d bytes, but must be between 1 and the machine's memory of %d", size, most)
 		}
 		alignment := cacheLine
 		switch page := os.Getpagesize(); {
@@ -85,39 +86,27 @@ func (p *PD) register(memory []byte, iova uint64, access Access) (*registration,
 	case length == 0:
 		return nil, fault.Invalid("the buffer is empty; a request without data needs no region")
 	case length > d.attr.MaxMRSize:
-		return nil, fault.Invalid("%d bytes exceed the device's MaxMRSize of %d; use several regions", length, d.attr.MaxMRSize)
+		return nil, fault.Exceeded("MaxMRSize", length, d.attr.MaxMRSize, "%d bytes exceed the device's MaxMRSize of %d; use several regions", length, d.attr.MaxMRSize)
 	case iova+length < iova:
 		return nil, fault.Invalid("%d bytes at address %#x pass the end of the address space", length, iova)
 	case iova&pageMask != kernel.Address(memory)&pageMask:
 		return nil, fault.Invalid("address %#x must have the buffer's offset within its page, %#x", iova, kernel.Address(memory)&pageMask)
 	}
-	tooManyPages := d.caps.Software && access&OnDemand == 0 && outgrowsPageList(memory)
-	if tooManyPages && d.caps.FlatPageList {
-		return nil, fault.Unsupported("the %d bytes span more than 1 GiB in whole pages, which this kernel's rxe cannot pin as one region; use several regions", length)
-	}
 	pin := new(runtime.Pinner)
 	pin.Pin(&memory[0])
-	resp, err := d.kernel.RegMR(p.id.Handle, memory, iova, uint32(access))
+	resp, err := d.provider.RegisterMemory(provider.MRSpec{PD: p.id, Memory: memory, IOVA: iova, Access: uint32(access)})
 	if err != nil {
 		pin.Unpin()
 		if errors.Is(err, syscall.EFAULT) {
 			return nil, fmt.Errorf("%w: part of the %d bytes is not mapped, or is read-only while access is %v; "+
 				"map it writable, or ask for no right to write (Linux 6.1 then still needs MAP_PRIVATE)", err, length, access)
 		}
-		if errors.Is(err, syscall.ENOMEM) && tooManyPages && length < d.kernel.System.Memory().LockLimit {
-			return nil, fmt.Errorf("%w (%w): a region of %d bytes, since some kernels' rxe cannot keep track of more than 1 GiB in one; "+
-				"use several regions, and check that all together fit the locked-memory limit", ErrUnsupported, err, length)
+		if errors.Is(err, ErrUnsupported) {
+			return nil, err // the provider has explained it
 		}
 		return nil, d.explainPinning(err, fmt.Sprintf("a region of %d bytes", length))
 	}
 	return &registration{iova: iova, length: length, lkey: resp.LKey, rkey: resp.RKey, handle: resp.MRHandle, access: access, memory: memory, pin: pin}, nil
-}
-
-// outgrowsPageList reports whether the 16 bytes that rxe needs for each page of memory
-// exceed the kernel's largest allocation, of 4 MiB. Huge pages count as many small ones.
-func outgrowsPageList(memory []byte) bool {
-	const pageSize, mostPages = 4096, 4 << 20 / 16
-	return os.Getpagesize() == pageSize && kernel.Address(memory)%pageSize+uint64(len(memory)) > mostPages*pageSize
 }
 
 // registerAgain returns old's successor, which has old's handle if the kernel changed it in place.

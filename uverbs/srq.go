@@ -21,7 +21,7 @@ type SRQConfig struct {
 // An SRQ is a shared receive queue: buffers for messages to any of the queue
 // pairs that were made with it. Each completes on the RecvCQ of its queue pair.
 type SRQ struct {
-	gate   srqGate
+	gate   gate[receiver]
 	config SRQConfig // guarded by the gate's lock
 	queue  provider.SRQ
 	node   node
@@ -50,11 +50,14 @@ func (s *SRQ) build(config SRQConfig) (err error) {
 	if err := errors.Join(depthErr, sgeErr); err != nil {
 		return err
 	}
-	s.queue, err = d.provider.NewSRQ(provider.SRQSpec{PD: s.pd.id, UserHandle: s.handle, Rules: provider.RecvRules{Depth: depth, MaxSGE: maxSGE}})
+	s.queue, err = d.provider.NewSRQ(provider.SRQSpec{
+		PD: s.pd.id, UserHandle: s.handle, Rules: provider.RecvRules{Depth: depth, MaxSGE: maxSGE, Shared: true}, PostLock: &s.gate.lock,
+	})
 	if err != nil {
 		return d.explainRings(err)
 	}
 	s.config = SRQConfig{Depth: int(depth), MaxSGE: int(maxSGE)}
+	s.gate.init(refusal{dead: &s.gate.dead})
 	s.gate.open(s.queue)
 	d.adopt(s.handle, s)
 	return nil
@@ -72,14 +75,7 @@ func (s *SRQ) PostRecv(reqs ...work.Recv) (posted int, err error) {
 	if !g.lock.Enter() {
 		g.lock.Wait()
 	}
-	switch {
-	case g.mlx5 != nil:
-		posted, err = g.mlx5.PostRecv(reqs)
-	case g.rxe != nil:
-		posted, err = g.rxe.PostRecv(reqs)
-	default:
-		err = g.dead
-	}
+	posted, err = g.queue.PostRecv(provider.Lend(reqs))
 	g.lock.Leave()
 	if err != nil {
 		return posted, s.node.refused("post receive", posted, len(reqs), err)
@@ -99,7 +95,7 @@ func (s *SRQ) Config() SRQConfig {
 func (s *SRQ) SetLimit(limit int) error {
 	return s.node.do("set limit", func() error {
 		if depth := s.Config().Depth; limit < 0 || limit > depth {
-			return fault.Invalid("the limit is %d, but must be between 0 and the depth of %d", limit, depth)
+			return fault.OutOfRange("limit", limit, depth, "the limit is %d, but must be between 0 and the depth of %d", limit, depth)
 		}
 		return s.queue.SetLimit(limit)
 	})

@@ -9,16 +9,21 @@ func (c *Context) CreateCompChannel() (int, error) {
 	return int(resp.FD), err
 }
 
-// CreateCQ creates a completion queue.
+// CreateCQ creates a completion queue, without a channel if in.CompChannel is negative.
 func (c *Context) CreateCQ(in abi.ExCreateCQ, driver DriverData) (abi.CreateCQResp, error) {
 	var (
 		resp abi.ExCreateCQResp
 		err  error
 	)
-	resp.Base.CQHandle, err = c.Call(abi.ObjectCQ, abi.MethodCQCreate, driver,
+	attrs := []Attr{
 		New(abi.AttrCreateCQHandle), In(abi.AttrCreateCQCQE, &in.CQE), In(abi.AttrCreateCQUserHandle, &in.UserHandle),
-		Ref(abi.AttrCreateCQCompChannel, uint32(in.CompChannel)), In(abi.AttrCreateCQCompVector, &in.CompVector),
-		In(abi.AttrCreateCQFlags, &in.Flags), Out(abi.AttrCreateCQRespCQE, &resp.Base.CQE))
+		In(abi.AttrCreateCQCompVector, &in.CompVector),
+		In(abi.AttrCreateCQFlags, &in.Flags), Out(abi.AttrCreateCQRespCQE, &resp.Base.CQE),
+	}
+	if in.CompChannel >= 0 {
+		attrs = append(attrs, Ref(abi.AttrCreateCQCompChannel, uint32(in.CompChannel)))
+	}
+	resp.Base.CQHandle, err = c.Call(abi.ObjectCQ, abi.MethodCQCreate, driver, attrs...)
 	if lacksMethod(err) {
 		err = c.Run(&Command{ID: abi.CmdFlagExtended | abi.ExCmdCreateCQ, In: Bytes(&in), Out: Bytes(&resp), Driver: driver})
 	}

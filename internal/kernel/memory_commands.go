@@ -16,10 +16,10 @@ func (c *Context) DeallocPD(handle uint32) error {
 }
 
 // RegMR registers memory, which must not move, at the device address iova.
-func (c *Context) RegMR(pd uint32, memory []byte, iova uint64, access uint32) (abi.RegMRResp, error) {
+func (c *Context) RegMR(pd uint32, memory []byte, iova uint64, access uint32, driver DriverData) (abi.RegMRResp, error) {
 	var resp abi.RegMRResp
 	in := abi.RegMR{Start: Address(memory), Length: uint64(len(memory)), HCAVA: iova, PDHandle: pd, AccessFlags: access}
-	err := c.Run(&Command{ID: abi.CmdRegMR, In: Bytes(&in), Out: Bytes(&resp), Memory: memory})
+	err := c.Run(&Command{ID: abi.CmdRegMR, In: Bytes(&in), Out: Bytes(&resp), Driver: driver, Memory: memory})
 	return resp, err
 }
 

@@ -34,8 +34,8 @@ func (c *Context) CreateQP(in abi.CreateQP, driver DriverData) (abi.CreateQPResp
 }
 
 // ModifyQP changes the attributes that in.AttrMask selects.
-func (c *Context) ModifyQP(in abi.ModifyQP) error {
-	return c.Run(&Command{ID: abi.CmdModifyQP, In: Bytes(&in)})
+func (c *Context) ModifyQP(in abi.ModifyQP, driver DriverData) error {
+	return c.Run(&Command{ID: abi.CmdModifyQP, In: Bytes(&in), Driver: driver})
 }
 
 // QueryQP returns a queue pair's state and attributes.

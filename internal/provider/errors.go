@@ -20,7 +20,6 @@ var (
 		"the send queue is full; poll its CQ, since only polled completions make room, or raise SendDepth")
 	errRecvQueueFull = fault.Explain(fault.ErrQueueFull,
 		"the receive queue is full; poll its CQ, since only polled completions make room, or raise RecvDepth")
-	// ErrSRQFull is the error of a full shared receive queue.
-	ErrSRQFull = fault.Explain(fault.ErrQueueFull,
+	errSRQFull = fault.Explain(fault.ErrQueueFull,
 		"the shared receive queue is full; poll for its completions, which make room, or raise its Depth")
 )

@@ -2,22 +2,26 @@ package provider
 
 import (
 	"math/bits"
-	"unsafe"
+	"sync/atomic"
+
+	"golang.org/x/sys/cpu"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/memorder"
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// OpMarker is the operation of a request that exists only to be flushed, and so
-// to retire the unsignalled ones before it. Poll does not report it.
-const OpMarker work.Op = 0xff
+// A ledger is the record of a queue's pending requests. On every device, only a polled
+// completion makes room in it, because that is how hardware behaves. This file has what
+// the ordered and the unordered kind share.
 
-// counters count the requests of a queue. The poster and the poller hold
-// different locks, so each counter has one writer, who publishes it.
+// counters count the requests of a queue. The poster and the poller hold different
+// locks, and often run on different CPUs, so each has its counter on a cache line of its own.
 type counters struct {
 	Posted  uint32 // requests that the device may have seen
-	Retired uint32 // requests whose completion, or a later one, has been polled
+	_       cpu.CacheLinePad
+	Retired uint32 // requests that a polled completion has ended
+	_       cpu.CacheLinePad
 }
 
 // Pending returns the number of requests that are posted and not retired.
@@ -30,115 +34,92 @@ func (c *counters) Pending() uint32 {
 // poller. It must come before the device can see them.
 func (c *counters) Publish(posted uint32) { memorder.StoreRelease(&c.Posted, posted) }
 
-// A SendRecord is what a completion needs of its request.
-type SendRecord struct {
-	ID  uint64
-	Seq uint32 // the number of requests up to and including this one
-	Len uint32
-	Op  work.Op
-}
-
-// Sends is the ledger of a send queue. On every device, only a polled completion
-// makes room, because that is how hardware behaves.
+// Sends is the common part of a send queue's ledgers. It begins with what the poster
+// writes, so a provider's own state for posting belongs just before it.
 type Sends struct {
-	SendRules
-	// Records is indexed by a slot of the provider's choice, which the device's completion leads back to.
-	Records []SendRecord
 	// Unsignaled counts the requests since the last signalled one.
 	Unsignaled uint32
 	counters
+	SendRules
+	// Bounds has, for each operation, one more than the most bytes that it may move, or 0 if it is not allowed.
+	Bounds [16]uint64
 }
 
-// Record returns the record in slot, without a check that there is such a slot.
-func (s *Sends) Record(slot uint32) *SendRecord {
-	return (*SendRecord)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(s.Records)), uintptr(slot)*unsafe.Sizeof(SendRecord{})))
-}
-
-// Admit checks request number seq, counted from 1, against the rules and the
-// room, and records it in slot. The caller must then post it.
-func (s *Sends) Admit(r *work.Send, seq, slot uint32) (Checked, error) {
-	if seq-memorder.LoadAcquire(&s.Retired) > s.Depth {
-		return Checked{}, errSendQueueFull
+// SetRules replaces the rules, under the send lock.
+func (s *Sends) SetRules(rules SendRules) {
+	s.SendRules, s.Bounds = rules, [len(s.Bounds)]uint64{}
+	for op := range work.OpRecv {
+		most := rules.MaxMessage
+		if limits, limited := rules.Service.Limits[op]; limited {
+			most = min(most, limits.MaxLen)
+		}
+		if rules.Ops.Has(op) {
+			s.Bounds[op] = uint64(most) + 1
+		}
 	}
-	run := uint32(0)
-	if r.Flags&work.Unsignaled != 0 {
-		if run = s.Unsignaled + 1; run >= s.Depth {
-			return Checked{}, fault.Explain(fault.ErrUnsignaled,
+}
+
+// Roomy reports whether count is at least 1, and so many further requests fit whatever their flags. If not, Fit tells more.
+func (s *Sends) Roomy(count int) bool {
+	return uint(count-1) < uint(s.Depth-max(s.Posted-atomic.LoadUint32(&s.Retired), s.Unsignaled+1))
+}
+
+// Fit returns how many of reqs the queue can take, and an error unless that is all of them.
+func (s *Sends) Fit(reqs []work.Send) (int, error) {
+	room, run := s.Depth-s.Pending(), s.Unsignaled
+	for i := range reqs {
+		run++
+		if reqs[i].Flags&work.Unsignaled == 0 {
+			run = 0
+		}
+		if uint32(i) == room {
+			return i, errSendQueueFull
+		}
+		if run >= s.Depth {
+			return i, fault.Explain(fault.ErrUnsignaled,
 				"%d unsignalled requests in a row would fill the send queue for ever, since only a completion makes room; signal at least one in every %[1]d", s.Depth)
 		}
 	}
-	checked, err := s.Check(r)
-	if err == nil {
-		s.Unsignaled = run
-		s.Records[slot] = SendRecord{ID: r.ID, Seq: seq, Len: checked.Len, Op: r.Op}
+	return len(reqs), nil
+}
+
+// Commit publishes the records of one post, after which there are seq requests. last is the
+// last of its requests, which are adjacent. It must come before the device can see them.
+func (s *Sends) Commit(last *work.Send, seq uint32) {
+	run := uint32(0)
+	for ; last.Flags&work.Unsignaled != 0; last = Previous(last) {
+		run++
+		if run == seq-s.Posted {
+			run += s.Unsignaled
+			break
+		}
 	}
-	return checked, err
+	s.Unsignaled = run
+	memorder.StoreRelease(&s.Posted, seq)
 }
 
-// AdmitMarker records a marker in slot and publishes it.
-func (s *Sends) AdmitMarker(slot uint32) {
-	s.Unsignaled = 0
-	s.Records[slot] = SendRecord{Seq: s.Posted + 1, Op: OpMarker}
-	s.Publish(s.Posted + 1)
-}
-
-// Find returns the record in slot, or nil if no pending request has that slot.
-// The record holds until Retire.
-func (s *Sends) Find(slot uint32) *SendRecord {
-	pending := memorder.LoadAcquire(&s.Posted) - s.Retired
-	if uint(slot) < uint(len(s.Records)) && s.Records[slot].Seq-s.Retired-1 < pending {
-		return &s.Records[slot]
-	}
-	return nil
-}
-
-// Retire makes room for record's request and all before it.
-func (s *Sends) Retire(record *SendRecord) { memorder.StoreRelease(&s.Retired, record.Seq) }
-
-// Reset forgets every request.
-func (s *Sends) Reset() {
-	clear(s.Records)
-	s.Unsignaled, s.counters = 0, counters{}
-}
-
-// Recvs is the ledger of a receive queue, whose requests complete in order.
+// Recvs is the common part of a receive queue's ledgers.
 type Recvs struct {
-	RecvRules
-	// IDs has a length that is a power of two and at least Depth.
-	IDs []uint64
 	counters
+	RecvRules
 }
 
-// ID returns the place for the ID of the request that follows seq others.
-func (s *Recvs) ID(seq uint32) *uint64 {
-	return (*uint64)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(s.IDs)), uintptr(seq&uint32(len(s.IDs)-1))*unsafe.Sizeof(s.IDs[0])))
+// Fit returns how many of count further requests the queue has room for.
+func (s *Recvs) Fit(count int) uint32 {
+	return uint32(min(uint(count), uint(s.Depth-s.Posted+atomic.LoadUint32(&s.Retired))))
 }
 
-// Admit checks request number seq, counted from 1, and records it. It returns
-// the size of its buffer. The caller must then post it.
-func (s *Recvs) Admit(r *work.Recv, seq uint32) (uint32, error) {
-	if seq-memorder.LoadAcquire(&s.Retired) > s.Depth {
-		return 0, errRecvQueueFull
+// Refusal returns why r cannot follow the published requests. It is for an encoder that has stopped at r.
+func (s *Recvs) Refusal(r *work.Recv) error {
+	_, err := s.Check(r)
+	switch {
+	case err != nil:
+		return err
+	case s.Shared:
+		return errSRQFull
 	}
-	length, err := s.Check(r)
-	if err == nil {
-		*s.ID(seq - 1) = r.ID
-	}
-	return length, err
+	return errRecvQueueFull
 }
-
-// Retire returns the ID of the oldest request and makes room, or false if none is pending.
-func (s *Recvs) Retire() (uint64, bool) {
-	if memorder.LoadAcquire(&s.Posted) == s.Retired {
-		return 0, false
-	}
-	id := *s.ID(s.Retired)
-	memorder.StoreRelease(&s.Retired, s.Retired+1)
-	return id, true
-}
-
-// Reset forgets every request.
-func (s *Recvs) Reset() { s.counters = counters{} }
 
 // RingSize returns the smallest power of two that is at least n, and at least 1.
 func RingSize(n uint32) uint32 { return 1 << bits.Len32(max(n, 1)-1) }

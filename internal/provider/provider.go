@@ -1,16 +1,8 @@
 // Package provider is the contract between package uverbs and the providers,
-// and the bookkeeping that they share so that both refuse the same requests.
-//
-// The interfaces cover set-up and teardown. Posting and polling are methods of
-// the providers' concrete types, because arguments of interface methods escape:
-//
-//	(*QP).PostSend([]work.Send) (posted int, err error)
-//	(*QP).PostRecv([]work.Recv) (posted int, err error)
-//	(*SRQ).PostRecv([]work.Recv) (posted int, err error)
-//	(*CQ).Poll([]work.Completion) (n int, err error)
+// and the bookkeeping that they share so that all refuse the same requests.
 //
 // Package uverbs holds one lock for each send queue, receive queue, SRQ and CQ
-// around those calls, and around the methods below that say so. It checks
+// around posting and polling, and around the methods that say so. It checks
 // states and device limits, and closes children before their parents.
 package provider
 
@@ -18,18 +10,31 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/abi"
-	"github.com/pureverbs/pureverbs/work"
+	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/kernel"
 )
 
-// A Context is a provider's part of an open device.
+// A Driver is a provider's entry in the list of package uverbs.
+type Driver struct {
+	ID   uint32 // the kernel's, one of abi.Driver*; unlike a name, it cannot change
+	Name string
+	// Open starts a user context on an open device.
+	Open func(*kernel.Context) (Context, error)
+}
+
+// A Context is a provider's part of an open device. It issues the commands that
+// can carry a driver's private data. Defaults has the methods that may be left out.
 type Context interface {
 	// Caps returns what the kernel's device attributes do not say.
 	Caps() Caps
 	AllocPD() (PD, error)
+	RegisterMemory(MRSpec) (abi.RegMRResp, error)
 	NewCQ(CQSpec) (CQ, error)
 	NewQP(QPSpec) (QP, error)
+	// ModifyQP changes a queue pair's state, and the attributes that in.AttrMask selects.
+	ModifyQP(qp QP, in abi.ModifyQP) error
 	NewSRQ(SRQSpec) (SRQ, error)
-	// NewAH creates an address handle, and returns what a datagram's WQE needs of it.
+	// NewAH creates an address handle, and returns what an addressed request needs of it.
 	NewAH(AHSpec) (handle uint32, vector Vector, err error)
 	// Time converts a completion's timestamp. It is called only with Caps.Timestamps.
 	Time(ticks uint64) (time.Time, error)
@@ -37,29 +42,42 @@ type Context interface {
 	Close() error
 }
 
-// Caps are a provider's limits and abilities on one device.
+// Caps are a provider's limits and abilities on one device. Each field names a behaviour, not a driver.
 type Caps struct {
+	// Services has the transports that the device offers.
+	Services map[Transport]Service
+
 	MaxInline int
+	// MaxMessage, unless it is 0, overrides the longest message that a port states.
+	MaxMessage uint32
+	// MaxRead returns the most bytes that one read should move on a connection with the given
+	// MTU, for the layers that split transfers. It is nil if a read may be as long as any message.
+	MaxRead func(mtu int) int
+	// AckTimeout and Retries, unless they are 0, replace the defaults of a reliable connection, and the
+	// timeout that its path suggests. They are for a device that drops packets more often than a network does.
+	AckTimeout time.Duration
+	Retries    int
 	// SpareSlots is how many of the device's places in a queue the provider keeps for itself.
 	SpareSlots int
+
 	Timestamps bool
 	DMABuf     bool
 	SRQResize  bool
 	Pause      bool // the driver moves a queue pair to SQD
-	// MaxRead returns the most bytes that one read should move on a connection with the given
-	// MTU, for the layers that split transfers. It is nil if a read may be as long as any message.
-	MaxRead func(mtu int) int
+	// LockedRings is true if rings count against the limit on locked memory.
+	LockedRings bool
+	// HoldsSharedReceives is true if a failed queue pair can hold a buffer of its SRQ until its last-receive event.
+	HoldsSharedReceives bool
 	// FailsOnRepeats is true of a driver that can fail a correct request when a packet is sent again.
 	FailsOnRepeats bool
 	// KeepsSharedReceive is true of a driver that never flushes the shared receive which a
 	// queue pair has taken for a message that then stays incomplete.
 	KeepsSharedReceive bool
-	// FlatPageList is true of a driver that lists a region's pages in a single allocation.
-	// Asking it for a larger one than the kernel can make logs a warning, or panics.
-	FlatPageList bool
-	// Software is true of a device that runs in the kernel. Such a device sends
-	// no event when it is removed, and flushes receives only on entering the
-	// error state.
+	// NoInterrupts is true if CQs raise no events. Waiters then poll at intervals.
+	NoInterrupts bool
+	// SilentRemoval is true if the device sends no event when it is removed.
+	SilentRemoval bool
+	// Software is true of a device that runs in the kernel. It is for messages, and implies no behaviour.
 	Software bool
 }
 
@@ -69,100 +87,12 @@ type PD struct {
 	Number uint32 // the device's, if the provider needs it
 }
 
-// An Object is a queue with rings. Destroy comes first, then the last polls
-// that can mention the object, then Free, which is called even if Destroy failed.
-type Object interface {
-	// Handle returns the kernel's handle.
-	Handle() uint32
-	// Destroy destroys the kernel's object.
-	Destroy() error
-	// Free releases the rings.
-	Free() error
-}
-
-// CQSpec describes a completion queue to create.
-type CQSpec struct {
-	Size       int
-	UserHandle uint64 // names the queue in events
-	Channel    int    // descriptor of its completion channel
-	Vector     int
-	Timestamps bool
-	EntrySize  int // 0, 64 or 128; only for providers whose rings hardware writes
-	// Failed is told of each completion without success, during Poll.
-	Failed func(work.Completion)
-}
-
-// A CQ is a completion queue. Its Poll returns the completions before a corrupt
-// entry together with an error. Arm, EventRead and Resize hold the poll lock.
-type CQ interface {
-	Object
-	// Size returns how many completions fit.
-	Size() int
-	// Arm asks for one event, at the next completion or the next solicited one.
-	Arm(solicitedOnly bool) error
-	// EventRead notes that one event was read from the completion channel.
-	EventRead()
-	// Resize changes the size and keeps the completions. ErrBroken means that
-	// the queue must not be polled again; after other errors it is as it was.
-	Resize(size int) error
-}
-
-// QPSpec describes a queue pair to create.
-type QPSpec struct {
-	PD             PD
-	SendCQ, RecvCQ CQ
-	SRQ            SRQ // or nil
-	UserHandle     uint64
-	Send           SendRules
-	Recv           RecvRules
-	// PlainDoorbell rules out writing requests straight to the device.
-	PlainDoorbell bool
-}
-
-// Command returns the provider-independent part of the command that creates the queue pair.
-func (s *QPSpec) Command() abi.CreateQP {
-	in := abi.CreateQP{
-		UserHandle: s.UserHandle, PDHandle: s.PD.Handle, SendCQHandle: s.SendCQ.Handle(), RecvCQHandle: s.RecvCQ.Handle(),
-		QPType: s.Send.Transport, MaxSendWR: s.Send.Depth, MaxSendSGE: s.Send.MaxSGE, MaxInlineData: s.Send.MaxInline,
-	}
-	if s.SRQ != nil {
-		in.IsSRQ, in.SRQHandle = 1, s.SRQ.Handle()
-	} else {
-		in.MaxRecvWR, in.MaxRecvSGE = s.Recv.Depth, s.Recv.MaxSGE
-	}
-	return in
-}
-
-// A QP is a queue pair. Before Reset and Free, uverbs polls both of its CQs
-// empty, so a provider never has to take entries out of the middle of a ring.
-type QP interface {
-	Object
-	Number() uint32
-	// Sends and Recvs return the ledgers of the two queues.
-	Sends() *Sends
-	Recvs() *Recvs
-	// PostMarker posts a request with OpMarker, under the send lock. It is called
-	// only in the error state and with room in the queue.
-	PostMarker() error
-	// Reset empties the queues after the kernel has reset the queue pair, under both locks.
-	Reset()
-}
-
-// SRQSpec describes a shared receive queue to create.
-type SRQSpec struct {
-	PD         PD
-	UserHandle uint64
-	Rules      RecvRules
-}
-
-// An SRQ is a shared receive queue. Pollers of several CQs return its slots
-// without the lock that uverbs holds for posting, so it guards them itself.
-type SRQ interface {
-	Object
-	// SetLimit arms the limit event.
-	SetLimit(limit int) error
-	// Resize is called only with Caps.SRQResize, under the post lock. Its errors are those of CQ.Resize.
-	Resize(depth int) error
+// MRSpec describes memory to register. It is pinned, and not empty.
+type MRSpec struct {
+	PD     PD
+	Memory []byte
+	IOVA   uint64
+	Access uint32 // abi.Access*
 }
 
 // AHSpec describes an address handle to create.
@@ -172,3 +102,37 @@ type AHSpec struct {
 	Ethernet bool
 	GIDType  uint32 // one of abi.GIDType*, of the source GID
 }
+
+// Defaults is for a Context to embed. Its methods send no driver data, or refuse an optional feature.
+type Defaults struct {
+	Kernel *kernel.Context
+}
+
+// AllocPD creates a protection domain.
+func (d Defaults) AllocPD() (PD, error) {
+	handle, err := d.Kernel.AllocPD(kernel.DriverData{})
+	return PD{Handle: handle}, err
+}
+
+// RegisterMemory registers a region.
+func (d Defaults) RegisterMemory(spec MRSpec) (abi.RegMRResp, error) {
+	return d.Kernel.RegMR(spec.PD.Handle, spec.Memory, spec.IOVA, spec.Access, kernel.DriverData{})
+}
+
+// ModifyQP passes the command on as it is.
+func (d Defaults) ModifyQP(_ QP, in abi.ModifyQP) error {
+	return d.Kernel.ModifyQP(in, kernel.DriverData{})
+}
+
+// NewSRQ fails.
+func (Defaults) NewSRQ(SRQSpec) (SRQ, error) {
+	return nil, fault.Unsupported("the device's provider has no shared receive queues")
+}
+
+// Time fails.
+func (Defaults) Time(uint64) (time.Time, error) {
+	return time.Time{}, fault.Unsupported("the device has no clock")
+}
+
+// Close has nothing to release.
+func (Defaults) Close() error { return nil }

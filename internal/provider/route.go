@@ -1,9 +1,12 @@
 package provider
 
 import (
+	"math"
 	"sync/atomic"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/token"
+	"github.com/pureverbs/pureverbs/work"
 )
 
 // A Vector is an address handle in the form that its provider puts into a WQE.
@@ -16,8 +19,8 @@ type Routes struct {
 }
 
 type route struct {
-	id     uint32
 	vector Vector
+	id     uint32
 }
 
 // A route's number is its index in the table and a serial, so that a Dest of a
@@ -32,11 +35,11 @@ var routeSerial atomic.Uint32
 
 // Add returns a number, never 0, for an address handle.
 func (r *Routes) Add(vector Vector) (uint32, error) {
-	entry := &route{vector: vector}
+	entry := &route{id: math.MaxUint32, vector: vector} // until it has its number, the zero Dest must not match it
 	index := r.table.Add(entry)
 	if index > routeIndexMask {
 		r.table.Remove(index)
-		return 0, fault.Invalid("the PD has %d address handles already; close some", index)
+		return 0, fault.Exceeded("MaxAHs", index+1, index, "the PD has %d address handles already; close some", index)
 	}
 	id := (routeSerial.Add(1)%routeSerials+1)<<routeIndexBits | index
 	atomic.StoreUint32(&entry.id, id)
@@ -46,8 +49,10 @@ func (r *Routes) Add(vector Vector) (uint32, error) {
 // Remove forgets a number that Add returned.
 func (r *Routes) Remove(id uint32) { r.table.Remove(id & routeIndexMask) }
 
-func (r *Routes) find(id uint32) *Vector {
-	if entry := r.table.Get(id & routeIndexMask); id != 0 && entry != nil && atomic.LoadUint32(&entry.id) == id {
+// Find returns the address handle that dest names, or nil.
+func (r *Routes) Find(dest work.Dest) *Vector {
+	id := token.Dest(dest).Route()
+	if entry := r.table.Get(uint(id) & routeIndexMask); entry != nil && atomic.LoadUint32(&entry.id) == id {
 		return &entry.vector
 	}
 	return nil

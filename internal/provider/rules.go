@@ -2,11 +2,8 @@ package provider
 
 import (
 	"math"
-	"math/bits"
 
-	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
-	"github.com/pureverbs/pureverbs/internal/token"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -22,113 +19,104 @@ const (
 	WordSize = 8
 	// KnownFlags has every flag that a request may carry.
 	KnownFlags = work.Unsignaled | work.Fence | work.Solicited | work.Persistent
+	// orderFlags are those that mean something only if requests keep their order.
+	orderFlags = work.Unsignaled | work.Fence
 )
-
-// An OpSet is a set of operations.
-type OpSet uint32
-
-// Ops returns the set of the given operations.
-func Ops(ops ...work.Op) (set OpSet) {
-	for _, op := range ops {
-		set |= 1 << op
-	}
-	return set
-}
-
-// Has reports whether op is in the set.
-func (s OpSet) Has(op work.Op) bool { return s>>op&1 != 0 }
 
 // SendRules say what a send queue accepts. They are what the program asked
 // for, not what a ring happens to hold, so that every device refuses alike.
 type SendRules struct {
 	Depth      uint32
-	MaxSGE     uint32
+	MaxSGE     uint32 // at least 1
 	MaxInline  uint32
 	MaxMessage uint32
-	Ops        OpSet // what both the transport and the device can do
-	Transport  uint8 // one of abi.QPT*
+	Ops        OpSet // those of the Service that the device and the queue pair's config allow
+	Service    Service
 
-	Routes *Routes
-	// Bind is the last check of an OpBind request: if it succeeds, the request is
-	// posted. It returns the window's key from before the bind.
-	Bind func(window work.Remote, binding token.Binding) (oldKey uint32, err error)
-}
-
-// ShortOps returns the operation below which the providers' short paths may take
-// requests: the sends, writes and reads of a connection, as far as they are allowed.
-func (s *SendRules) ShortOps() work.Op {
-	if s.Transport == abi.QPTUD || s.MaxSGE == 0 {
-		return 0
-	}
-	return min(work.Op(bits.TrailingZeros32(^uint32(s.Ops))), work.OpRead+1)
+	Routes  *Routes
+	Windows *Windows
 }
 
 // Checked holds what SendRules.Check found out about a request.
 type Checked struct {
 	Len    uint32  // bytes to move
-	OldKey uint32  // for OpBind
-	Vector *Vector // for a datagram
+	Vector *Vector // on an addressed transport
 }
 
-// Check returns an error unless r is well formed and within the rules.
-func (s *SendRules) Check(r *work.Send) (Checked, error) {
-	if !s.Ops.Has(r.Op) || r.Flags&^KnownFlags != 0 {
-		return Checked{}, s.refuseOp(r)
+// Check returns an error unless r is well formed and within the rules. It changes nothing.
+//
+// An encoder may instead test the same conditions as it goes, and leave it to Check
+// to explain one that fails. Package providertest checks that the two agree.
+func (s *SendRules) Check(r *work.Send) (checked Checked, err error) {
+	if !s.Ops.Has(r.Op) || r.Flags&^KnownFlags != 0 || s.Service.Unordered && r.Flags&orderFlags != 0 {
+		return checked, s.refuseOp(r)
 	}
 	length := uint64(len(r.Inline))
 	if length > uint64(s.MaxInline) && r.Op != work.OpAtomicWrite {
-		return Checked{}, fault.Invalid("%v has %d inline bytes, but MaxInline is %d; raise it, or use Local", r.Op, length, s.MaxInline)
+		return checked, fault.Exceeded("Inline", length, s.MaxInline, "%v has %d inline bytes, but MaxInline is %d; raise it, or use Local", r.Op, length, s.MaxInline)
 	}
 	if len(r.Local) > 0 {
 		if length > 0 {
-			return Checked{}, fault.Invalid("%v has both Local and Inline; use one", r.Op)
+			return checked, fault.Invalid("%v has both Local and Inline; use one", r.Op)
 		}
 		if len(r.Local) > int(s.MaxSGE) {
-			return Checked{}, fault.Invalid("%v has %d SGEs, but MaxSendSGE is %d; raise it, or split the request", r.Op, len(r.Local), s.MaxSGE)
+			return checked, fault.Exceeded("Local", len(r.Local), s.MaxSGE, "%v has %d SGEs, but MaxSendSGE is %d; raise it, or split the request", r.Op, len(r.Local), s.MaxSGE)
 		}
 		length = total(r.Local)
 	}
 	if length > uint64(s.MaxMessage) {
-		return Checked{}, refuseLength(r.Op, r.Local, s.MaxMessage)
+		return checked, refuseLength(r.Op, r.Local, length, s.MaxMessage)
 	}
+	checked.Len = uint32(length)
 
 	switch r.Op {
 	case work.OpSend, work.OpSendImm, work.OpSendInvalidate:
-		return s.checkSend(r, uint32(length))
+		if r.Remote.Len != 0 {
+			err = fault.Invalid("%v has a Remote, which it does not use; set Op to OpWrite or OpRead", r.Op)
+		}
 	case work.OpWrite, work.OpWriteImm, work.OpRead:
 		if r.Op == work.OpRead && len(r.Inline) > 0 {
-			return Checked{}, fault.Invalid("a read cannot go to Inline; use Local")
+			err = fault.Invalid("a read cannot go to Inline; use Local")
+		} else if length > r.Remote.Len {
+			err = refuseRemote(r, length)
 		}
-		if length > r.Remote.Len {
-			return Checked{}, refuseRemote(r, length)
-		}
-		return Checked{Len: uint32(length)}, nil
 	case work.OpFetchAdd, work.OpCompareSwap, work.OpAtomicWrite:
-		return Checked{Len: WordSize}, checkAtomic(r, length)
+		err = checkAtomic(r)
+	default:
+		checked.Len, err = s.checkWithoutData(r)
 	}
-	return s.checkWithoutData(r)
+	if err == nil && s.Service.Limits != nil {
+		err = s.checkOpLimits(r, length)
+	}
+	if err == nil && s.Service.Addressed {
+		checked.Vector = s.Routes.Find(r.Dest)
+		if checked.Vector == nil {
+			err = fault.Invalid("a %v without a connection needs a Dest from an open AH of the queue pair's PD", r.Op)
+		}
+	}
+	return checked, err
 }
 
-func (s *SendRules) checkSend(r *work.Send, length uint32) (Checked, error) {
-	if r.Remote.Len != 0 {
-		return Checked{}, fault.Invalid("%v has a Remote, which it does not use; set Op to OpWrite or OpRead", r.Op)
+func (s *SendRules) checkOpLimits(r *work.Send, length uint64) error {
+	limits, limited := s.Service.Limits[r.Op]
+	switch {
+	case !limited:
+	case len(r.Local) > int(limits.MaxSGE):
+		return fault.Exceeded("Local", len(r.Local), limits.MaxSGE, "%v has %d SGEs, but on this transport it takes at most %d; split it", r.Op, len(r.Local), limits.MaxSGE)
+	case len(r.Inline) > int(limits.MaxInline):
+		return fault.Exceeded("Inline", len(r.Inline), limits.MaxInline,
+			"%v has %d inline bytes, but on this transport it takes at most %d; use Local", r.Op, len(r.Inline), limits.MaxInline)
+	case length > uint64(limits.MaxLen):
+		return refuseLength(r.Op, r.Local, length, limits.MaxLen)
 	}
-	if s.Transport != abi.QPTUD {
-		return Checked{Len: length}, nil
-	}
-	id, _, _ := token.Dest(r.Dest).Fields()
-	vector := s.Routes.find(id)
-	if vector == nil {
-		return Checked{}, fault.Invalid("a datagram needs a Dest from an open AH of the queue pair's PD")
-	}
-	return Checked{Len: length, Vector: vector}, nil
+	return nil
 }
 
-func checkAtomic(r *work.Send, length uint64) error {
+func checkAtomic(r *work.Send) error {
 	switch {
 	case r.Op == work.OpAtomicWrite && len(r.Inline) != WordSize:
 		return fault.Invalid("%v needs exactly %d bytes in Inline", r.Op, WordSize)
-	case r.Op != work.OpAtomicWrite && (len(r.Local) != 1 || length != WordSize):
+	case r.Op != work.OpAtomicWrite && (len(r.Local) != 1 || r.Local[0].Len != WordSize):
 		return fault.Invalid("%v needs one SGE of %d bytes in Local, for the old value", r.Op, WordSize)
 	case r.Remote.Len < WordSize:
 		return refuseRemote(r, WordSize)
@@ -138,18 +126,18 @@ func checkAtomic(r *work.Send, length uint64) error {
 	return nil
 }
 
-func (s *SendRules) checkWithoutData(r *work.Send) (checked Checked, err error) {
+func (s *SendRules) checkWithoutData(r *work.Send) (length uint32, err error) {
 	switch {
 	case len(r.Local) > 0 || len(r.Inline) > 0:
 		err = fault.Invalid("%v carries no data; leave Local and Inline empty", r.Op)
-	case r.Op == work.OpBind:
-		checked.OldKey, err = s.Bind(r.Remote, token.Binding(r.Binding))
+	case r.Op == work.OpBind && (r.Remote.Len == 0 || !s.Windows.has(r)):
+		err = fault.Invalid("a bind must come from MW.Bind of an open window in the queue pair's PD; call it again")
 	case r.Op == work.OpFlush && r.Remote.Len > uint64(s.MaxMessage):
-		err = fault.Invalid("flush of %d bytes exceeds the limit of %d; split it", r.Remote.Len, s.MaxMessage)
+		err = fault.Exceeded("Len", r.Remote.Len, s.MaxMessage, "flush of %d bytes exceeds the limit of %d; split it", r.Remote.Len, s.MaxMessage)
 	case r.Op == work.OpFlush:
-		checked.Len = uint32(r.Remote.Len)
+		length = uint32(r.Remote.Len)
 	}
-	return checked, err
+	return length, err
 }
 
 func (s *SendRules) refuseOp(r *work.Send) error {
@@ -158,9 +146,11 @@ func (s *SendRules) refuseOp(r *work.Send) error {
 		return fault.Invalid("%v has unknown flags %#x", r.Op, uint8(r.Flags&^KnownFlags))
 	case r.Op >= work.OpRecv:
 		return fault.Invalid("%v cannot be posted to a send queue", r.Op)
-	case (r.Op == work.OpBind || r.Op == work.OpInvalidate) && s.Transport != abi.QPTUD:
+	case s.Ops.Has(r.Op):
+		return fault.Unsupported("requests complete in any order on this transport, so %v can have neither Unsignaled nor Fence; wait for the completions instead", r.Op)
+	case (s.Service.Ops & WindowOps).Has(r.Op):
 		return fault.Unsupported("this queue pair cannot do %v; make it with QPConfig.Windows", r.Op)
-	case s.Transport != abi.QPTRC:
+	case !s.Service.Reliable:
 		return fault.Unsupported("an unreliable transport cannot do %v; use RC", r.Op)
 	}
 	return fault.Unsupported("the device cannot do %v (see Device.Features)", r.Op)
@@ -170,16 +160,16 @@ func refuseRemote(r *work.Send, length uint64) error {
 	if r.Remote == (work.Remote{}) {
 		return fault.Invalid("%v has no Remote; set it, and mind that Remote.Slice returns none for bounds outside the region", r.Op)
 	}
-	return fault.Invalid("%v of %d bytes exceeds the %d of its Remote; move less, or get a Remote of a larger range", r.Op, length, r.Remote.Len)
+	return fault.Exceeded("Len", length, r.Remote.Len, "%v of %d bytes exceeds the %d of its Remote; move less, or get a Remote of a larger range", r.Op, length, r.Remote.Len)
 }
 
-func refuseLength(op work.Op, local []work.SGE, limit uint32) error {
+func refuseLength(op work.Op, local []work.SGE, length uint64, limit uint32) error {
 	for i, sge := range local {
 		if sge.Len == BadSliceLen {
 			return fault.Invalid("SGE %d of the %v comes from an MR.Slice outside the region or over 2 GiB; check its bounds", i, op)
 		}
 	}
-	return fault.Invalid("%v exceeds the limit of %d bytes for one message (for a datagram, the MTU); split it", op, limit)
+	return fault.Exceeded("Len", length, limit, "%v exceeds the limit of %d bytes for one message (for a datagram, the MTU); split it", op, limit)
 }
 
 func total(local []work.SGE) (length uint64) {
@@ -193,7 +183,8 @@ func total(local []work.SGE) (length uint64) {
 type RecvRules struct {
 	Depth  uint32
 	MaxSGE uint32
-	MinLen uint32 // DatagramHeader on a datagram queue pair
+	MinLen uint32 // the Service's RecvHeader
+	Shared bool   // the queue is an SRQ
 }
 
 // Check returns the size of r's buffer, or an error if r breaks the rules.
@@ -208,9 +199,9 @@ func (s *RecvRules) Check(r *work.Recv) (uint32, error) {
 func (s *RecvRules) refuse(r *work.Recv, length uint64) error {
 	switch {
 	case len(r.Local) > int(s.MaxSGE):
-		return fault.Invalid("receive has %d SGEs, but MaxRecvSGE is %d; raise it, or use fewer", len(r.Local), s.MaxSGE)
+		return fault.Exceeded("Local", len(r.Local), s.MaxSGE, "receive has %d SGEs, but MaxRecvSGE is %d; raise it, or use fewer", len(r.Local), s.MaxSGE)
 	case length > MaxMessage:
-		return refuseLength(work.OpRecv, r.Local, MaxMessage)
+		return refuseLength(work.OpRecv, r.Local, length, MaxMessage)
 	}
 	return fault.Invalid("a buffer of %d bytes cannot hold a datagram, which starts with a header of %d; add room for it", length, s.MinLen)
 }

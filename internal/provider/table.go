@@ -39,8 +39,8 @@ func (t *Table[T]) Add(v *T) uint32 {
 }
 
 // Get returns the object at any index, or nil.
-func (t *Table[T]) Get(index uint32) *T {
-	if slots := t.slots.Load(); slots != nil && uint(index) < uint(len(*slots)) {
+func (t *Table[T]) Get(index uint) *T {
+	if slots := t.slots.Load(); slots != nil && index < uint(len(*slots)) {
 		return (*slots)[index].Load()
 	}
 	return nil

@@ -45,7 +45,7 @@ func newRig(t *testing.T) *rig {
 	expect.OK(t, err)
 	r.kernel, err = kernel.Open(r.device, listed[0])
 	expect.OK(t, err)
-	context, err := rxe.Open(r.kernel)
+	context, err := rxe.Driver.Open(r.kernel)
 	expect.OK(t, err)
 	r.pd, err = context.AllocPD()
 	expect.OK(t, err)
@@ -53,7 +53,7 @@ func newRig(t *testing.T) *rig {
 	expect.OK(t, err)
 	qp, err := context.NewQP(provider.QPSpec{
 		PD: r.pd, SendCQ: cq, RecvCQ: cq, Recv: provider.RecvRules{Depth: 4, MaxSGE: 1},
-		Send: provider.SendRules{Depth: 4, MaxSGE: 1, MaxInline: 64, MaxMessage: maxMessage, Ops: ^provider.OpSet(0), Transport: abi.QPTRC},
+		Send: provider.SendRules{Depth: 4, MaxSGE: 1, MaxInline: 64, MaxMessage: maxMessage, Ops: provider.AllOps, Service: context.Caps().Services[provider.RC]},
 	})
 	expect.OK(t, err)
 	r.cq, r.qp = cq.(*rxe.CQ), qp.(*rxe.QP)
@@ -63,16 +63,16 @@ func newRig(t *testing.T) *rig {
 	}
 	for _, state := range []uint8{abi.QPStateInit, abi.QPStateRTR, abi.QPStateRTS} {
 		in.QPState, in.AttrMask = state, abi.QPAttrState
-		wantErrno(t, "transition without its attributes", r.kernel.ModifyQP(in), syscall.EINVAL)
+		wantErrno(t, "transition without its attributes", r.kernel.ModifyQP(in, kernel.DriverData{}), syscall.EINVAL)
 		in.AttrMask |= transitions[[2]uint8{state - 1, state}].required.rc
-		expect.OK(t, r.kernel.ModifyQP(in))
+		expect.OK(t, r.kernel.ModifyQP(in, kernel.DriverData{}))
 	}
 	return r
 }
 
 // write writes data to the start of memory, and returns the status.
 func (r *rig) write(t *testing.T, memory, data []byte) work.Status {
-	mr, err := r.kernel.RegMR(r.pd.Handle, memory, kernel.Address(memory), abi.AccessLocalWrite|abi.AccessRemoteWrite)
+	mr, err := r.kernel.RegMR(r.pd.Handle, memory, kernel.Address(memory), abi.AccessLocalWrite|abi.AccessRemoteWrite, kernel.DriverData{})
 	expect.OK(t, err)
 	remote := work.Remote{Addr: kernel.Address(memory), Len: uint64(len(data)), Key: mr.RKey}
 	_, err = r.qp.PostSend([]work.Send{{Op: work.OpWrite, Inline: data, Remote: remote}})

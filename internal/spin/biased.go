@@ -50,7 +50,7 @@ func (b *Biased) Wait() {
 }
 
 // Leave ends the resident's turn.
-func (b *Biased) Leave() { b.room.Unlock() }
+func (b *Biased) Leave() { memorder.StoreRelease(&b.room.held, 0) }
 
 // Lock takes the lock for a visitor. With a bias, that takes microseconds.
 func (b *Biased) Lock() {

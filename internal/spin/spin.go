@@ -30,6 +30,9 @@ func (l *Lock) Lock() {
 	}
 }
 
+// TryLock takes the lock if it is free, and reports whether it was.
+func (l *Lock) TryLock() bool { return atomic.SwapUint32(&l.held, 1) == 0 }
+
 // Unlock releases the lock.
 func (l *Lock) Unlock() { memorder.StoreRelease(&l.held, 0) }
 

@@ -14,13 +14,27 @@ func NewDest(route, qpn, qkey uint32) Dest { return Dest{route, qpn, qkey} }
 // Fields returns the arguments of NewDest.
 func (d Dest) Fields() (route, qpn, qkey uint32) { return d.route, d.qpn, d.qkey }
 
-// Binding names the region and rights that a memory window is to be bound to.
+// Route returns the first argument of NewDest.
+func (d Dest) Route() uint32 { return d.route }
+
+// Binding names a memory window, and the region and rights that it is to be bound to.
 type Binding struct {
-	regionKey, access uint32
+	regionKey       uint32
+	windowAndAccess uint32
 }
 
-// NewBinding returns the Binding to the region with the given local key.
-func NewBinding(regionKey, access uint32) Binding { return Binding{regionKey, access} }
+const accessBits = 8
 
-// Fields returns the arguments of NewBinding.
-func (b Binding) Fields() (regionKey, access uint32) { return b.regionKey, b.access }
+// NewBinding returns the Binding of the window with a number below 2²⁴ to the region with the given local key.
+func NewBinding(window, regionKey uint32, access uint8) Binding {
+	return Binding{regionKey, window<<accessBits | uint32(access)}
+}
+
+// Window returns the first argument of NewBinding.
+func (b Binding) Window() uint32 { return b.windowAndAccess >> accessBits }
+
+// RegionKey returns the second argument of NewBinding.
+func (b Binding) RegionKey() uint32 { return b.regionKey }
+
+// Access returns the last argument of NewBinding.
+func (b Binding) Access() uint32 { return uint32(uint8(b.windowAndAccess)) }

@@ -34,7 +34,7 @@ const (
 // NewAH has the kernel check the address and, on RoCE, find the neighbour's MAC.
 func (c *context) NewAH(spec provider.AHSpec) (uint32, provider.Vector, error) {
 	var resp abi.MLX5CreateAHResp
-	handle, err := c.kernel.CreateAH(spec.PD.Handle, spec.Attr, kernel.DriverData{Out: kernel.Bytes(&resp)})
+	handle, err := c.Kernel.CreateAH(spec.PD.Handle, spec.Attr, kernel.DriverData{Out: kernel.Bytes(&resp)})
 	if err != nil {
 		return 0, provider.Vector{}, err
 	}

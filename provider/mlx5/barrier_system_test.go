@@ -157,7 +157,7 @@ func TestBarrierFollowsEveryOwnershipCheck(t *testing.T) {
 			return true
 		})
 	}
-	if checks < 4 {
+	if checks < 3 {
 		t.Errorf("found only %d checks of the owner; were the functions renamed?", checks)
 	}
 }

@@ -20,7 +20,7 @@ func (c *context) mapClock() {
 		return
 	}
 	offset := uint64(abi.MLX5MmapClockInfo<<commandShift|abi.MLX5ClockInfoV1) * uint64(c.pageSize)
-	if page, err := c.kernel.File.Map(offset, c.pageSize, false); err == nil {
+	if page, err := c.Kernel.File.Map(offset, c.pageSize, false); err == nil {
 		c.clockPage = page
 	}
 }

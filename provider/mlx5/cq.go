@@ -5,8 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/bits"
 	"sync/atomic"
 	"syscall"
+	"unsafe"
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
@@ -18,9 +20,18 @@ import (
 
 // A CQ is a completion queue.
 type CQ struct {
-	ring       cqRing
-	consumer   uint32 // completions read
+	ring     cqRing
+	consumer uint32 // completions read
+	// The next entry is at offset in the ring, and has arrived once it has owner.
+	owner      abi.BE32
+	offset     uintptr
 	timestamps bool
+	// rescan is set once a poll has met an entry that is not reported. It must then look for
+	// more, since a count below the room that it was given must mean that the ring is empty.
+	rescan bool
+	// recent is the queue pair of the last completion, which saves the next a chain of loads through qps. It may have been freed.
+	recent *QP
+	qps    *provider.Table[QP]
 	object
 	failed func(work.Completion)
 	number uint32
@@ -40,7 +51,7 @@ func (c *context) NewCQ(spec provider.CQSpec) (provider.CQ, error) {
 	if err != nil {
 		return nil, err
 	}
-	q := &CQ{object: object, ring: newCQRing(object.memory, entries, uintptr(stride), 0), size: entries - 1, failed: spec.Failed}
+	q := &CQ{qps: &c.qps, recent: noQP, object: object, ring: newCQRing(object.memory, entries, uintptr(stride), 0), size: entries - 1, failed: spec.Failed}
 
 	// The kernel adds one to the size and rounds it up to a power of two.
 	in := abi.ExCreateCQ{UserHandle: spec.UserHandle, CQE: entries - 1, CompVector: uint32(spec.Vector), CompChannel: int32(spec.Channel)}
@@ -48,7 +59,7 @@ func (c *context) NewCQ(spec provider.CQSpec) (provider.CQ, error) {
 		in.Flags, q.timestamps = abi.CQFlagsTimestampCompletion, true
 	}
 	driver := abi.MLX5CreateCQ{BufAddr: kernel.Address(q.memory), DBAddr: q.record.address(), CQESize: uint32(stride)}
-	commands := *c.kernel
+	commands := *c.Kernel
 	if uar := c.registers.plain.uar; uar <= math.MaxUint16 {
 		driver.Flags, driver.UARPageIndex = abi.MLX5CreateCQFlagsUARPageIndex, uint16(uar)
 	} else {
@@ -82,10 +93,34 @@ func (f wideUARFile) Call(m *kernel.Method) error {
 // Size returns how many completions fit. The last entry is for the mark of a resize.
 func (q *CQ) Size() int { return int(q.size) }
 
-// consume gives the entries before index back to the device.
+// seek makes completion number index the next one to read.
+func (q *CQ) seek(index uint32) {
+	q.consumer, q.offset, q.owner = index, uintptr(index&q.ring.mask)*q.ring.stride, q.ring.owner(index)
+	q.rescan = false
+}
+
+// report gives the entries that have been read back to the device.
+func (q *CQ) report() {
+	memorder.StoreRelease((*uint32)(&q.record[recordConsumer]), bits.ReverseBytes32(q.consumer&numberMask))
+}
+
+// consume is seek and report.
 func (q *CQ) consume(index uint32) {
-	q.consumer = index
-	memorder.StoreRelease((*uint32)(&q.record[recordConsumer]), uint32(abi.ToBE32(index&numberMask)))
+	q.seek(index)
+	q.report()
+}
+
+// arrived returns the offset after the entries that have arrived, up to most of them and up to the end of the ring.
+func (q *CQ) arrived(most int) uintptr {
+	const word = unsafe.Offsetof(cqe{}.last)
+	first, stride, owner := unsafe.Pointer(q.ring.first), q.ring.stride, uint32(q.owner)
+	at, limit := q.offset+word, min(q.offset+uintptr(most)*stride, q.ring.size)
+	for ; at < limit; at += stride {
+		if atomic.LoadUint32((*uint32)(unsafe.Add(first, at)))&uint32(ownerBit) != owner {
+			break
+		}
+	}
+	return at - word
 }
 
 // Arm asks for one event. It comes at once if there are completions that we have not read.
@@ -122,14 +157,15 @@ func (q *CQ) Resize(size int) error {
 	if err != nil {
 		return err
 	}
-	file, next := q.context.kernel.File, newCQRing(memory, entries, q.ring.stride, q.consumer+1)
+	file, next := q.context.Kernel.File, newCQRing(memory, entries, q.ring.stride, q.consumer+1)
 	driver := abi.MLX5ResizeCQ{BufAddr: kernel.Address(memory), CQESize: uint16(next.stride)}
-	if _, err := q.context.kernel.ResizeCQ(q.handle, entries-1, kernel.DriverData{In: kernel.Bytes(&driver)}); err != nil {
+	if _, err := q.context.Kernel.ResizeCQ(q.handle, entries-1, kernel.DriverData{In: kernel.Bytes(&driver)}); err != nil {
 		return errors.Join(err, file.Unmap(memory))
 	}
 	err = q.moveTo(&next)
 	old := q.memory
 	q.ring, q.memory, q.size = next, memory, next.mask
+	q.seek(q.consumer)
 	if unmapErr := file.Unmap(old); unmapErr != nil {
 		err = errors.Join(err, fmt.Errorf("%w: unmap the old ring: %w", provider.ErrBroken, unmapErr))
 	}
@@ -166,4 +202,4 @@ func (q *CQ) moveTo(next *cqRing) error {
 }
 
 // Destroy destroys the kernel's queue.
-func (q *CQ) Destroy() error { return q.destroy(q.context.kernel.DestroyCQ) }
+func (q *CQ) Destroy() error { return q.destroy(q.context.Kernel.DestroyCQ) }

@@ -38,7 +38,7 @@ func TestCompletionFields(t *testing.T) {
 			})
 			spec := qpSpec(1)
 			if test.datagram {
-				spec.Send.Transport = abi.QPTUD
+				spec.Send.Service = services[provider.UD]
 			}
 			q := r.newQP(r.newCQ(cq), spec)
 			_, err := q.PostRecv([]work.Recv{{ID: 77, Local: local}})
@@ -107,7 +107,8 @@ func TestArmCountsEventsNotArms(t *testing.T) {
 func TestArmNamesTheFirstUnreadEntry(t *testing.T) {
 	r := newRig(t)
 	q := r.newQP(r.newCQ(provider.CQSpec{Size: 7}), qpSpec(8))
-	q.cq.consumer, q.cq.producer = 1<<24-16, 1<<24-16
+	q.cq.producer = 1<<24 - 16
+	q.cq.seek(q.cq.producer)
 	arm := func(after string, unread uint32) {
 		t.Helper()
 		r.check(q.cq.Arm(false))
@@ -141,7 +142,8 @@ func TestConsumerCounterWraps(t *testing.T) {
 	for _, start := range []uint32{1<<24 - 8, 1<<32 - 8} {
 		r := newRig(t)
 		q := r.newQP(r.newCQ(provider.CQSpec{Size: 3}), qpSpec(4))
-		q.cq.consumer, q.cq.producer = start, start // an even lap, as is the first
+		q.cq.producer = start // an even lap, as is the first
+		q.cq.seek(start)
 		for range 6 {
 			q.post(work.Send{}, work.Send{}, work.Send{})
 			q.fetch()

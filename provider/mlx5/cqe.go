@@ -1,6 +1,7 @@
 package mlx5
 
 import (
+	"math/bits"
 	"sync/atomic"
 	"unsafe"
 
@@ -49,8 +50,36 @@ const (
 	kindBits abi.BE32 = 0xf0 << 24
 )
 
-func (e *cqe) kind() uint32    { return e.last.Host() >> kindShift & 0xf }
-func (e *cqe) counter() uint16 { return uint16(e.last.Host() >> 16) }
+func (e *cqe) kind() uint32    { return uint32(e.last >> 28) }
+func (e *cqe) counter() uint32 { return bits.ReverseBytes32(uint32(e.last)) >> 16 }
+
+func (e *cqe) isReceived() bool { return e.last>>28-kindRecvWrite <= kindRecvInvalidate-kindRecvWrite }
+
+func (e *cqe) describeError(c *work.Completion) {
+	vendor, syndrome := e.syndromes()
+	c.Status, c.Vendor = statusOf(syndrome), vendor
+}
+
+func (e *cqe) describeSource(infiniBand bool, c *work.Completion) {
+	const headerShift, levelShift = 28, 24
+	source := bits.ReverseBytes32(uint32(e.source))
+	c.SourceQPN, c.HasHeader = source&numberMask, source>>headerShift&3 != 0
+	if infiniBand { // RoCE has other uses for these fields
+		c.SourceLID, c.ServiceLevel = e.sourceLID.Host(), uint8(source>>levelShift&0xf)
+	}
+}
+
+// describeImmediate is for a receive of any kind but kindRecv.
+func (e *cqe) describeImmediate(kind uint32, c *work.Completion) {
+	if value := bits.ReverseBytes32(uint32(e.immediate)); kind == kindRecvInvalidate {
+		c.Invalidated = value
+	} else {
+		c.Imm, c.HasImm = value, true
+	}
+	if kind == kindRecvWrite {
+		c.Op = work.OpRecvWrite
+	}
+}
 
 func (e *cqe) syndromes() (vendor, standard uint8) {
 	both := e.timestamp.Host()
@@ -80,22 +109,24 @@ func statusOf(syndrome uint8) work.Status {
 // A cqRing is a power of two of entries. The device marks each one that it
 // writes with the parity of its lap, so there is no producer index to read.
 type cqRing struct {
-	first  *cqe
-	stride uintptr
-	mask   uint32
+	first        *cqe
+	stride, size uintptr // in bytes
+	mask         uint32
 }
 
 // newCQRing prepares memory for the completions from number start on. Each entry
 // gets the parity of the lap before, so that the owner bit alone tells it from a written one.
 func newCQRing(memory []byte, entries uint32, stride uintptr, start uint32) cqRing {
-	r := cqRing{first: (*cqe)(unsafe.Pointer(&memory[stride-cqeSize])), stride: stride, mask: entries - 1}
+	r := cqRing{first: (*cqe)(unsafe.Pointer(&memory[stride-cqeSize])), stride: stride, size: uintptr(entries) * stride, mask: entries - 1}
 	for index := start; index != start+entries; index++ {
 		r.at(index).last = abi.ToBE32(kindUnwritten<<kindShift) | r.owner(index-entries)
 	}
 	return r
 }
 
-func (r *cqRing) size() int { return int(r.mask+1) * int(r.stride) }
+func (r *cqRing) entry(offset uintptr) *cqe {
+	return (*cqe)(unsafe.Add(unsafe.Pointer(r.first), offset))
+}
 
 func (r *cqRing) at(index uint32) *cqe {
 	return (*cqe)(unsafe.Add(unsafe.Pointer(r.first), uintptr(index&r.mask)*r.stride))
@@ -107,19 +138,6 @@ func (r *cqRing) owner(index uint32) abi.BE32 {
 		return ownerBit
 	}
 	return 0
-}
-
-// adjacent returns how many of count entries from number index on lie before the ring's end.
-func (r *cqRing) adjacent(index uint32, count int) int { return min(count, int(r.mask&^index)+1) }
-
-// arrived counts the entries from first on that have the given owner, up to most adjacent ones.
-func (r *cqRing) arrived(first *cqe, owner abi.BE32, most int) (count int) {
-	for offset := uintptr(0); count < most; count, offset = count+1, offset+r.stride {
-		if abi.BE32(atomic.LoadUint32((*uint32)(unsafe.Add(unsafe.Pointer(&first.last), offset))))&ownerBit != owner {
-			break
-		}
-	}
-	return count
 }
 
 // written reports whether completion number index has arrived. Its other

@@ -3,6 +3,7 @@ package mlx5
 import (
 	"unsafe"
 
+	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -18,8 +19,15 @@ type Direct struct {
 	HalfSize, EntrySize  int
 	Head                 uint32 // of the send ring, at the take-over
 
-	qp *QP
-	cq CQ // a copy that still has the ring
+	qp        *QP
+	cq        CQ     // a copy that still has the ring
+	maxBlocks uint32 // of a request within the rules
+	// encoder writes into the ring as qp would have, but nobody reads its ledger, or the record and register in unread.
+	encoder QP
+	unread  struct {
+		record   abi.BE32
+		register uint64
+	}
 }
 
 // TakeOver ends posting sends to q and polling its send CQ.
@@ -37,14 +45,21 @@ func (q *QP) TakeOver() (*Direct, error) {
 	d := &Direct{
 		SendRing: ring.bytes(), SendRecord: (*uint32)(ring.counter), Head: ring.head,
 		Register: ring.register.base, NextHalf: &ring.register.offset, HalfSize: int(ring.register.halfSize),
-		CQRing: cq.memory[:cq.ring.size()], CQRecord: (*uint32)(&cq.record[recordConsumer]),
+		CQRing: cq.memory[:cq.ring.size], CQRecord: (*uint32)(&cq.record[recordConsumer]),
 		EntrySize: int(cq.ring.stride),
 		qp:        q, cq: CQ{ring: cq.ring, consumer: cq.consumer, object: cq.object},
 	}
-	q.direct, cq.direct = true, true
-	q.setNextFence(0)
+	d.maxBlocks = blocksOf(largestWQE(&q.sends.SendRules))
+	d.encoder.sendRing = *ring
+	d.encoder.sendRing.counter, d.encoder.sendRing.register = &d.unread.record, register{base: unsafe.Pointer(&d.unread.register)}
+	d.encoder.sendRing.flags, d.encoder.datagram = 0, q.datagram
+	d.encoder.sends.Init(q.sends.SendRules, 1)
+	d.encoder.sends.Depth = 2 // so that one request may be unsignalled
+	// A queue of one is never roomy, so PostSend looks at direct only where it looks closer anyway.
+	q.direct, cq.direct, q.sends.Depth = true, true, 1
 	// Poll gets a ring that stays empty, and so needs no check of its own.
 	cq.ring = newCQRing(make([]byte, cqeSize), 1, cqeSize, cq.consumer)
+	cq.seek(cq.consumer)
 	return d, nil
 }
 
@@ -53,22 +68,32 @@ func (d *Direct) Write(head uint32, r *work.Send) (uint32, error) {
 	if r.Op == work.OpBind || r.Op == work.OpInvalidate {
 		return 0, fault.Unsupported("%v changes a window, so it cannot be a template; post it to another queue pair", r.Op)
 	}
-	checked, err := d.qp.sends.Check(r)
-	if err != nil {
+	if rules := d.encoder.sends.SendRules; rules.MaxMessage != d.qp.sends.MaxMessage { // it was connected since
+		rules.MaxMessage = d.qp.sends.MaxMessage
+		d.encoder.sends.SetRules(rules)
+	}
+	// The encoder would find the same fault, but only after it had overwritten a part of the old WQE.
+	if _, err := d.encoder.sends.Check(r); err != nil {
 		return 0, err
 	}
-	d.qp.sendRing.head = head
-	return blocksOf(d.qp.encode(r, &checked)), nil
+	d.encoder.sends.Reset()
+	d.encoder.sendRing.head = head
+	_, err := d.encoder.PostSend(unsafe.Slice(r, 1))
+	return d.encoder.sendRing.head - head, err
 }
 
 // Ring hands over the WQEs up to the one at block number last.
 func (d *Direct) Ring(last uint32) {
 	ring := &d.qp.sendRing
 	alone := ring.counter.Host() == last&counterMask
-	ring.head = last
-	segments := uint32(ring.segment(0)[0].Host() & maxSegments)
-	ring.head += blocksOf(segments)
-	ring.ring(last, segments, alone)
+	blocks := ring.wqe(last).blocks()
+	ring.head = last + blocks
+	// BlueFlame copies from behind the ring, which the program may not have written. It may even exceed the rules.
+	alone = alone && blocks <= d.maxBlocks
+	if alone && blocks > 1 {
+		copy(ring.overhang(last, blocks))
+	}
+	ringSend(ring, ring.wqe(last), alone)
 }
 
 // Poll takes one completion, whose ID is the 16-bit number of its WQE's first block.

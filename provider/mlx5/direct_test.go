@@ -4,8 +4,10 @@ package mlx5
 
 import (
 	"bytes"
+	"errors"
 	"testing"
 
+	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -51,5 +53,16 @@ func TestDirectPollGoesOnWhereTheProgramStopped(t *testing.T) {
 		if !d.Poll(&c) || c.ID != uint64(read+1) || be.Uint32(q.cq.words) != read+2 {
 			t.Fatalf("after %d entries: %+v, and the record is %x", read, c, q.cq.words)
 		}
+	}
+}
+
+func TestRefusedRequestsLeaveTheProgramsWQEsAlone(t *testing.T) {
+	q, d := takenOver(newRig(t))
+	copy(d.SendRing, bytes.Repeat([]byte{0xee}, len(d.SendRing)))
+	want := bytes.Clone(d.SendRing)
+	_, postErr := q.PostSend([]work.Send{{Local: local}})
+	_, writeErr := d.Write(d.Head, &work.Send{Op: work.OpWrite, Local: local})
+	if !errors.Is(postErr, fault.ErrState) || !errors.Is(writeErr, fault.ErrInvalid) || !bytes.Equal(d.SendRing, want) {
+		t.Errorf("after %v and %v, the ring has %x", postErr, writeErr, d.SendRing)
 	}
 }

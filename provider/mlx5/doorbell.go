@@ -14,12 +14,12 @@ import (
 
 const hasDoorbells = true
 
-// ringSend hands the WQEs before r.head to the device. If blocks is 0 it writes
-// the first 8 bytes of the last WQE to the register, and otherwise that many
-// whole blocks of it. It then turns to the register's other half.
+// ringSend hands the WQEs before r.head to the device. It writes the first 8 bytes of the last WQE
+// to the register, or all its blocks if it is alone and fits: BlueFlame saves the device a fetch, which pays only for a lone
+// request. As in libmlx5, a bare control segment never goes that way. It then turns to the register's other half.
 //
 //go:noescape
-func ringSend(r *sendRing, last unsafe.Pointer, blocks uintptr)
+func ringSend(r *sendRing, last *sendWQE, alone bool)
 
 // ringArm stores the first half of doorbell in word, then all of it in register.
 //

@@ -3,11 +3,10 @@
 
 #define COPY8(offset) MOVQ offset(SI), AX; MOVQ AX, offset(DI)
 
-// func ringSend(r *sendRing, last unsafe.Pointer, blocks uintptr)
-TEXT ·ringSend(SB), NOSPLIT, $0-24
+// func ringSend(r *sendRing, last *sendWQE, alone bool)
+TEXT ·ringSend(SB), NOSPLIT, $0-17
 	MOVQ r+0(FP), BX
 	MOVQ last+8(FP), SI
-	MOVQ blocks+16(FP), CX
 
 	// Stores to ordinary memory keep their order, so the WQEs precede the record.
 	MOVWLZX sendRing_head(BX), AX
@@ -24,8 +23,16 @@ TEXT ·ringSend(SB), NOSPLIT, $0-24
 	// A write-combining store could overtake the record, and the device would read a stale one.
 	SFENCE
 	COPY8(0)
-	TESTQ CX, CX
-	JZ    flush
+	CMPB alone+16(FP), $0
+	JEQ  flush
+
+	// The first word ends in the count of segments.
+	MOVBLZX 7(SI), CX
+	SHLL    $4, CX
+	CMPQ    CX, (sendRing_register+register_halfSize)(BX)
+	JHI     flush
+	CMPQ CX, $const_segmentSize
+	JLS  flush
 
 rest:
 	COPY8(8)
@@ -35,8 +42,8 @@ rest:
 	COPY8(40)
 	COPY8(48)
 	COPY8(56)
-	DECQ CX
-	JNZ  next
+	SUBQ $const_blockSize, CX
+	JGT  next
 
 flush:
 	// Otherwise this doorbell could wait in this CPU's buffer while the next one, from another CPU, arrives.
@@ -44,12 +51,10 @@ flush:
 	RET
 
 next:
-	ADDQ    $const_blockSize, SI
-	ADDQ    $const_blockSize, DI
-	CMPQ    SI, sendRing_end(BX)
-	CMOVQEQ sendRing_start(BX), SI
+	ADDQ $const_blockSize, SI
+	ADDQ $const_blockSize, DI
 	COPY8(0)
-	JMP     rest
+	JMP  rest
 
 // func ringArm(word *abi.BE32, register unsafe.Pointer, doorbell abi.BE64)
 TEXT ·ringArm(SB), NOSPLIT, $0-24

@@ -6,11 +6,11 @@
 #define DMB_OSHST DMB $0x2
 #define DSB_ST    DSB $0xe
 
-// func ringSend(r *sendRing, last unsafe.Pointer, blocks uintptr)
-TEXT ·ringSend(SB), NOSPLIT, $0-24
+// func ringSend(r *sendRing, last *sendWQE, alone bool)
+TEXT ·ringSend(SB), NOSPLIT, $0-17
 	MOVD r+0(FP), R0
 	MOVD last+8(FP), R1
-	MOVD blocks+16(FP), R2
+	MOVBU alone+16(FP), R2
 
 	// The device may fetch WQEs as soon as the record counts them.
 	MOVHU sendRing_head(R0), R3
@@ -28,7 +28,17 @@ TEXT ·ringSend(SB), NOSPLIT, $0-24
 
 	// A write-combining store could overtake the record, and the device would read a stale one.
 	DSB_ST
-	CBNZ R2, blueflame
+	CBZ  R2, plain
+
+	// The first word ends in the count of segments.
+	MOVBU 7(R1), R2
+	LSL   $4, R2
+	CMP   R5, R2
+	BHI   plain
+	CMP   $const_segmentSize, R2
+	BHI   blueflame
+
+plain:
 	MOVD (R1), R3
 	MOVD R3, (R4)
 
@@ -38,17 +48,11 @@ flush:
 	RET
 
 blueflame:
-	MOVD sendRing_start(R0), R5
-	MOVD sendRing_end(R0), R6
-
-block:
 	// One store of 64 bytes is the likeliest to leave the CPU as one packet.
 	VLD4.P 64(R1), [V0.D2, V1.D2, V2.D2, V3.D2]
 	VST4.P [V0.D2, V1.D2, V2.D2, V3.D2], 64(R4)
-	CMP    R6, R1
-	CSEL   EQ, R5, R1, R1
-	SUB    $1, R2
-	CBNZ   R2, block
+	SUBS   $const_blockSize, R2
+	BGT    blueflame
 	B      flush
 
 // func ringArm(word *abi.BE32, register unsafe.Pointer, doorbell abi.BE64)

@@ -12,7 +12,7 @@ import (
 
 const hasDoorbells = false
 
-func ringSend(*sendRing, unsafe.Pointer, uintptr) {}
+func ringSend(*sendRing, *sendWQE, bool)          {}
 func ringArm(*abi.BE32, unsafe.Pointer, abi.BE64) {}
 func acquireFromDevice()                          {}
 func releaseToDevice(*abi.BE32, abi.BE32)         {}

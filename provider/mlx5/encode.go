@@ -1,145 +1,203 @@
 package mlx5
 
 import (
+	"math/bits"
 	"unsafe"
 
 	"github.com/pureverbs/pureverbs/abi"
-	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/provider"
-	"github.com/pureverbs/pureverbs/internal/token"
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// postRest posts any kind of request. The short path has written the first
-// posted ones, a block each, but not published them.
-func (q *QP) postRest(reqs []work.Send, posted int) (_ int, err error) {
-	if q.direct {
-		return 0, errDirect
-	}
-	var (
-		ring     = &q.sendRing
-		last     = ring.head - 1
-		segments = uint32(segmentsPerBlock)
-	)
-	for ; posted < len(reqs); posted++ {
-		r := &reqs[posted]
-		if r.Op == work.OpBind && r.Remote.Len > maxWindow {
-			err = fault.Unsupported("a window on mlx5 spans at most 2 GiB, not %d bytes; bind several", r.Remote.Len)
-			break
+// PostSend writes requests into the ring up to the first that is refused, and rings the doorbell once.
+//
+// It tests the conditions of SendRules.Check as it goes, which spares a pass of their own. A refused request may
+// leave a part of its WQE behind the head, where the ring has room and the device does not read.
+//
+// Every request takes its loop, which therefore makes no call and has few variables: either would cost it its registers.
+func (q *QP) PostSend(reqs []work.Send) (int, error) {
+	r, count := unsafe.SliceData(reqs), len(reqs)
+	if !q.sends.Roomy(count) {
+		if q.direct {
+			return 0, errDirect
 		}
-		var checked provider.Checked
-		if checked, err = q.sends.Admit(r, q.sends.Posted+uint32(posted)+1, ring.head&ring.mask); err != nil {
-			break
-		}
-		last, segments = ring.head, q.encode(r, &checked)
-		ring.head += blocksOf(segments)
-	}
-	if posted > 0 {
-		q.sends.Publish(q.sends.Posted + uint32(posted))
-		ring.ring(last, segments, posted == 1)
-	}
-	return posted, err
-}
-
-// ring rings for the requests up to the one at block number last, which has so many segments.
-func (r *sendRing) ring(last, segments uint32, alone bool) {
-	var blocks uintptr
-	if segments > 1 { // as in libmlx5, a bare control segment never goes by BlueFlame
-		blocks = r.blueFlameBlocks(alone, uintptr(blocksOf(segments)))
-	}
-	ringSend(r, unsafe.Add(r.start, uintptr(last&r.mask)*blockSize), blocks)
-}
-
-// PostMarker posts a no-op for the device to flush.
-func (q *QP) PostMarker() error {
-	if q.direct {
-		return errDirect
-	}
-	ring := &q.sendRing
-	q.sends.AdmitMarker(ring.head & ring.mask)
-	ring.segment(0).setControl(ring.head, opcodeNop, ring.qpn+sendSegments, controlSignaled, 0)
-	ring.head++
-	ring.ring(ring.head-1, sendSegments, true)
-	return nil
-}
-
-// encode writes an admitted request at the head, and returns its segments.
-func (q *QP) encode(r *work.Send, checked *provider.Checked) uint32 {
-	var (
-		ring      = &q.sendRing
-		segments  = uint32(sendSegments)
-		immediate uint32
-		nextFence uint8
-	)
-	switch r.Op {
-	case work.OpSendImm:
-		immediate = r.Imm
-	case work.OpSendInvalidate:
-		immediate = r.Invalidate
-	case work.OpWriteImm:
-		immediate = r.Imm
-		fallthrough
-	case work.OpWrite, work.OpRead:
-		ring.segment(1).setRemote(&r.Remote)
-		segments = remoteSegments
-	case work.OpFetchAdd:
-		segments = ring.putAtomic(&r.Remote, r.Add, 0)
-	case work.OpCompareSwap:
-		segments = ring.putAtomic(&r.Remote, r.Swap, r.Compare)
-	case work.OpInvalidate:
-		segments, immediate, nextFence = ring.putInvalidate(), r.Invalidate, controlSmallFence
-	case work.OpBind:
-		segments, immediate, nextFence = ring.putBind(&r.Remote, token.Binding(r.Binding)), checked.OldKey, controlSmallFence
-	}
-	if checked.Vector != nil {
-		segments = ring.putDatagram(checked.Vector, token.Dest(r.Dest))
-	}
-	segments = ring.putData(segments, r)
-
-	flags := controlFlags[r.Flags&wireFlags]
-	if flags&controlFence == 0 {
-		flags |= q.nextFence
-	}
-	if nextFence != q.nextFence {
-		q.setNextFence(nextFence)
-	}
-	ring.segment(0).setControl(ring.head, opcodes[r.Op&15], ring.qpn+segments, flags, immediate)
-	return segments
-}
-
-func (r *sendRing) putAtomic(remote *work.Remote, swapOrAdd, compare uint64) uint32 {
-	r.segment(1).setRemote(remote)
-	r.segment(2).set(swapOrAdd, compare)
-	return atomicSegments
-}
-
-func (r *sendRing) putDatagram(route *provider.Vector, dest token.Dest) uint32 {
-	vector := (*addressVector)(unsafe.Pointer(r.segment(1)))
-	*(*provider.Vector)(unsafe.Pointer(vector)) = *route
-	_, qpn, qkey := dest.Fields()
-	vector.qkey, vector.qpn = abi.ToBE32(qkey), abi.ToBE32(qpn|vectorExtended)
-	return datagramSegments
-}
-
-// putData appends the request's data to so many segments, and returns the new count.
-func (r *sendRing) putData(segments uint32, req *work.Send) uint32 {
-	if length := uint32(len(req.Inline)); length > 0 {
-		header := unsafe.Pointer(r.segment(segments))
-		*(*abi.BE32)(header) = abi.ToBE32(inlineMark | length)
-		ring := r.bytes()
-		copied := copy(ring[uintptr(header)-uintptr(r.start)+inlineHeaderSize:], req.Inline)
-		if copied < len(req.Inline) {
-			copy(ring, req.Inline[copied:])
-		}
-		return segments + inlineSegments(length)
-	}
-	for i := range req.Local {
-		if sge := &req.Local[i]; sge.Len != 0 {
-			r.segment(segments).setData(sge)
-			segments++
+		if fit, err := q.sends.Fit(reqs[:count:count]); fit == 0 || err != nil {
+			return provider.PostFitting(q, reqs[:count:count], fit, err)
 		}
 	}
-	return segments
+	ring, seq := &q.sendRing, q.sends.Posted
+	end := seq + uint32(count)
+	for ; ; r = provider.Next(r) {
+		op, flags := r.Op, uintptr(r.Flags)
+		if flags > uintptr(provider.KnownFlags) || op > work.OpBind {
+			goto stop
+		}
+		wqe := (*sendWQE)(unsafe.Add(ring.start, uintptr(ring.head&ring.mask)*blockSize))
+		wqe.control.low = *(*abi.BE64)(unsafe.Add(unsafe.Pointer(&controlFlags), (ring.flags+flags)*unsafe.Sizeof(controlFlags[0])))
+
+		var (
+			size   uintptr // of the WQE so far
+			length uint64  // of its data
+		)
+		switch op {
+		case work.OpSendInvalidate:
+			wqe.setImmediate(r.Invalidate)
+			goto send
+		case work.OpSendImm:
+			wqe.setImmediate(r.Imm)
+			goto send
+		case work.OpSend:
+			goto send
+		case work.OpWriteImm:
+			wqe.setImmediate(r.Imm)
+			goto remote
+		case work.OpRead:
+			if len(r.Inline) != 0 {
+				goto stop
+			}
+			goto remote
+		case work.OpWrite:
+			goto remote
+		case work.OpFetchAdd:
+			wqe.operands.set(r.Add, 0)
+			goto atomic
+		case work.OpCompareSwap:
+			wqe.operands.set(r.Swap, r.Compare)
+			goto atomic
+		case work.OpInvalidate, work.OpBind:
+		}
+
+		// A bind must pass every check before it is recorded.
+		if len(r.Local)|len(r.Inline) != 0 || q.sends.Bounds[op] == 0 {
+			goto stop
+		}
+		if op == work.OpInvalidate {
+			(*invalidateWQE)(unsafe.Pointer(wqe)).put()
+			wqe.setImmediate(r.Invalidate)
+			size = invalidateSegments * segmentSize
+		} else {
+			windows := q.sends.Windows
+			if r.Remote.Len-1 >= maxWindow || !windows.Lock.TryLock() {
+				goto stop
+			}
+			window := windows.Find(r)
+			if window == nil {
+				windows.Lock.Unlock()
+				goto stop
+			}
+			wqe.setImmediate(window.Key)
+			window.Bind(q.userHandle, r)
+			windows.Lock.Unlock()
+			(*bindWQE)(unsafe.Pointer(wqe)).putter()(q.number, r)
+			size = bindSegments * segmentSize
+		}
+		ring.flags = uintptr(afterWindowOp)
+		goto record
+
+	atomic:
+		if len(r.Local) != 1 || r.Local[0].Len != provider.WordSize || len(r.Inline) != 0 ||
+			r.Remote.Len < provider.WordSize || r.Remote.Addr%provider.WordSize != 0 {
+			goto stop
+		}
+		wqe.word.set(&r.Local[0])
+		wqe.setRemote(&r.Remote)
+		size, length = blockSize, provider.WordSize
+		goto bound
+
+	send:
+		if r.Remote.Len != 0 {
+			goto stop
+		}
+		size = sendSegments * segmentSize
+		if q.datagram {
+			route := q.sends.Routes.Find(r.Dest)
+			if route == nil {
+				goto stop
+			}
+			wqe.setRoute(route, r.Dest)
+			size = datagramSegments * segmentSize
+		}
+		goto data
+
+	remote:
+		wqe.setRemote(&r.Remote)
+		size = remoteSegments * segmentSize
+
+	data:
+		length = uint64(len(r.Inline))
+		switch {
+		case length != 0:
+			if length > uint64(q.sends.MaxInline) || len(r.Local) != 0 {
+				goto stop
+			}
+			*(*uint32)(unsafe.Add(unsafe.Pointer(wqe), size)) = bits.ReverseBytes32(inlineMark | uint32(length))
+			provider.Copier()(unsafe.Add(unsafe.Pointer(wqe), size+inlineHeaderSize), unsafe.Pointer(unsafe.SliceData(r.Inline)), uintptr(length))
+			size = (size + uintptr(length) + (inlineHeaderSize + segmentSize - 1)) &^ (segmentSize - 1)
+		case len(r.Local) == 1 && r.Local[0].Len != 0:
+			length = uint64(r.Local[0].Len)
+			(*dataSegment)(unsafe.Add(unsafe.Pointer(wqe), size)).set(&r.Local[0])
+			size += segmentSize
+		case uint(len(r.Local)) > uint(q.sends.MaxSGE):
+			goto stop
+		case len(r.Local) != 0:
+			size, length = lister()(unsafe.Pointer(wqe), size, r.Local)
+		}
+		if length > r.Remote.Len && op-work.OpWrite <= work.OpRead-work.OpWrite {
+			goto stop
+		}
+
+	bound:
+		if length >= q.sends.Bounds[op] {
+			goto stop
+		}
+		ring.flags = 0
+
+	record:
+		seq++
+		record := q.sends.Record(ring.head)
+		record.Seq, record.Len, record.Op = seq, uint32(length), op
+		record.ID = r.ID
+		wqe.control.high = firstWord(ring.head, ring.controls[op], size)
+		if size <= blockSize {
+			ring.head++
+		} else {
+			ring.head += uint32((size + blockSize - 1) / blockSize)
+			for behind := ring.end; behind < uintptr(unsafe.Pointer(wqe))+size; behind += blockSize {
+				*(*sendWQE)(unsafe.Add(ring.start, behind-ring.end)) = *(*sendWQE)(unsafe.Add(ring.start, behind-uintptr(ring.start)))
+			}
+		}
+		if seq == end {
+			posted := end - q.sends.Posted
+			q.sends.Commit(r, end)
+			ringSend(ring, wqe, posted == 1)
+			return int(posted), nil
+		}
+	}
+stop:
+	return q.stopAt(r, seq, end)
 }
 
-func (r *sendRing) bytes() []byte { return unsafe.Slice((*byte)(r.start), r.end-uintptr(r.start)) }
+// lister returns the function that writes those ranges of a list that are not empty into a WQE, from offset on. That returns
+// the offset after them, and their bytes. The list must not be empty. Like provider.Copier's, it is inlined if it is called at once.
+func lister() func(wqe unsafe.Pointer, offset uintptr, local []work.SGE) (uintptr, uint64) {
+	return func(wqe unsafe.Pointer, offset uintptr, local []work.SGE) (_ uintptr, length uint64) {
+		for at, end := uintptr(0), uintptr(len(local))*unsafe.Sizeof(local[0]); ; {
+			if sge := (*work.SGE)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(local)), at)); sge.Len != 0 {
+				data := (*dataSegment)(unsafe.Add(wqe, offset))
+				length += uint64(sge.Len)
+				data.length = bits.ReverseBytes32(sge.Len)
+				data.key = bits.ReverseBytes32(sge.Key)
+				data.address = bits.ReverseBytes64(sge.Addr)
+				offset += segmentSize
+			}
+			at += unsafe.Sizeof(local[0])
+			if at == end {
+				break
+			}
+		}
+		if length > lengthMask { // a range of 2 GiB is alone in any list that is not refused
+			(*dataSegment)(unsafe.Add(wqe, offset-segmentSize)).length &= bits.ReverseBytes32(lengthMask)
+		}
+		return offset, length
+	}
+}

@@ -12,7 +12,7 @@ import (
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/provider"
-	"github.com/pureverbs/pureverbs/internal/token"
+	"github.com/pureverbs/pureverbs/internal/provider/providertest"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -163,7 +163,7 @@ func (f *fakeKernel) uar(number uint32) []byte {
 }
 
 func (f *fakeKernel) open() (provider.Context, error) {
-	return Open(&kernel.Context{File: f, Device: kernel.Device{DriverABI: 1}})
+	return Driver.Open(&kernel.Context{File: f, Device: kernel.Device{DriverABI: 1}})
 }
 
 // A rig is an open context whose objects end with the test, which fails if memory stays mapped.
@@ -256,13 +256,13 @@ type testQP struct {
 	fetched                uint32 // blocks
 }
 
-const oldWindowKey = 0x00aabb01
+var services = new(context).Caps().Services
 
 func qpSpec(depth uint32) provider.QPSpec {
 	return provider.QPSpec{
 		Send: provider.SendRules{
-			Depth: depth, MaxSGE: 2, MaxInline: 200, MaxMessage: 1 << 30, Ops: 1<<work.OpRecv - 1, Transport: abi.QPTRC,
-			Bind: func(work.Remote, token.Binding) (uint32, error) { return oldWindowKey, nil },
+			Depth: depth, MaxSGE: 2, MaxInline: 200, MaxMessage: 1 << 30,
+			Ops: services[provider.RC].Ops, Service: services[provider.RC], Windows: providertest.NewWindows(),
 		},
 		Recv: provider.RecvRules{Depth: depth, MaxSGE: 1},
 	}

@@ -76,14 +76,14 @@ func (c *context) newObject(size int) (object, error) {
 	}
 	r, err := c.records.get()
 	if err != nil {
-		return object{}, errors.Join(err, c.kernel.File.Unmap(memory))
+		return object{}, errors.Join(err, c.Kernel.File.Unmap(memory))
 	}
 	return object{context: c, memory: memory, record: r}, nil
 }
 
 // mapRing returns whole pages, which is also how the kernel counts locked memory.
 func (c *context) mapRing(size int) ([]byte, error) {
-	memory, err := c.kernel.File.MapAnonymous((size + c.pageSize - 1) &^ (c.pageSize - 1))
+	memory, err := c.Kernel.File.MapAnonymous((size + c.pageSize - 1) &^ (c.pageSize - 1))
 	if err != nil {
 		return nil, fmt.Errorf("map a ring of %d bytes: %w", size, err)
 	}
@@ -108,7 +108,7 @@ func (o *object) Free() error {
 		o.context.records.put(o.record)
 	}
 	o.memory = nil
-	return unmap(o.context.kernel.File, memory)
+	return unmap(o.context.Kernel.File, memory)
 }
 
 // unmap releases the mappings that are not nil.

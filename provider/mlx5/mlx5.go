@@ -16,12 +16,13 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/work"
 )
 
 type context struct {
+	provider.Defaults
 	// qps is indexed by the user index, which the device echoes in every completion.
 	qps    provider.Table[QP]
-	kernel *kernel.Context
 	limits abi.MLX5AllocUContextResp
 
 	pageSize  int
@@ -31,8 +32,10 @@ type context struct {
 	dmaBuf    bool
 }
 
-// Open starts a user context on an open mlx5 device.
-func Open(k *kernel.Context) (provider.Context, error) {
+// Driver is the provider's entry in the list of package uverbs.
+var Driver = provider.Driver{ID: abi.DriverMLX5, Name: "mlx5", Open: open}
+
+func open(k *kernel.Context) (provider.Context, error) {
 	if !hasDoorbells {
 		return nil, fault.Unsupported("mlx5 devices need Linux on amd64 or arm64, not %s on %s", runtime.GOOS, runtime.GOARCH)
 	}
@@ -40,7 +43,7 @@ func Open(k *kernel.Context) (provider.Context, error) {
 		return nil, fault.Unsupported("the mlx5 driver speaks version %d of its interface, and this release only %d; upgrade pureverbs",
 			version, abi.MLX5ABIVersion)
 	}
-	c := &context{kernel: k}
+	c := &context{Defaults: provider.Defaults{Kernel: k}}
 	if err := c.start(); err != nil {
 		return nil, err
 	}
@@ -58,7 +61,7 @@ func Open(k *kernel.Context) (provider.Context, error) {
 var errOldKernel = fault.Unsupported("this kernel cannot allocate doorbell pages on demand; mlx5 devices need Linux 5.7 or later")
 
 func (c *context) start() error {
-	if !c.kernel.HasIoctl() { // such a kernel may not even take the request
+	if !c.Kernel.HasIoctl() { // such a kernel may not even take the request
 		return errOldKernel
 	}
 	// The kernel checks the counts of registers even where, as here, it leaves their allocation to us.
@@ -67,7 +70,7 @@ func (c *context) start() error {
 		TotalNumBFRegs: totalRegisters, NumLowLatencyBFRegs: lowLatencyRegisters,
 		MaxCQEVersion: 1, LibCaps: abi.MLX5LibCap4KUAR | abi.MLX5LibCapDynUAR,
 	}
-	switch err := c.kernel.Start(kernel.DriverData{In: kernel.Bytes(&request), Out: kernel.Bytes(&c.limits)}); {
+	switch err := c.Kernel.Start(kernel.DriverData{In: kernel.Bytes(&request), Out: kernel.Bytes(&c.limits)}); {
 	case err != nil:
 		return err
 	case c.limits.TotBFRegs != 0: // it has ignored MLX5LibCapDynUAR
@@ -96,20 +99,28 @@ func (c *context) maxWQESize() uint32 {
 	return min(uint32(c.limits.MaxSQDescSz), maxSegments*segmentSize)
 }
 
+// maxRecvSegments returns the segments of the largest receive that the device reads, which is a power of two.
+func (c *context) maxRecvSegments() uint32 {
+	return provider.RingSize(uint32(c.limits.MaxRQDescSz)/segmentSize+1) / 2
+}
+
 func (c *context) Caps() provider.Caps {
 	// The limit holds for every transport, and a datagram has the longest header.
 	maxInline := int(c.maxWQESize()) - datagramSegments*segmentSize - inlineHeaderSize
-	return provider.Caps{MaxInline: max(maxInline, 0), Timestamps: c.clockPage != nil, DMABuf: c.dmaBuf}
+	return provider.Caps{
+		Services:  provider.InfiniBand(provider.AllOps &^ provider.Ops(work.OpFlush, work.OpAtomicWrite)), // the device has no WQE for these
+		MaxInline: max(maxInline, 0), Timestamps: c.clockPage != nil, DMABuf: c.dmaBuf, LockedRings: true, HoldsSharedReceives: true,
+	}
 }
 
 func (c *context) AllocPD() (provider.PD, error) {
 	var resp abi.MLX5AllocPDResp
-	handle, err := c.kernel.AllocPD(kernel.DriverData{Out: kernel.Bytes(&resp)})
+	handle, err := c.Kernel.AllocPD(kernel.DriverData{Out: kernel.Bytes(&resp)})
 	return provider.PD{Handle: handle, Number: resp.PDN}, err
 }
 
 // Close unmaps the pages that queues shared. Their kernel objects end with the device.
 func (c *context) Close() error {
-	file := c.kernel.File
+	file := c.Kernel.File
 	return errors.Join(unmap(file, c.clockPage), unmap(file, c.registers.pages...), unmap(file, c.records.pages...))
 }

@@ -46,7 +46,7 @@ func TestOldKernelsAndDevicesAreRefused(t *testing.T) {
 	}
 	k, err := kernel.Open(oldSystem{}, kernel.Device{DriverABI: 1})
 	if err == nil {
-		_, err = Open(k)
+		_, err = Driver.Open(k)
 	}
 	want(err, "Linux 5.7")
 }
@@ -69,7 +69,7 @@ func TestCQNamesAnyUAR(t *testing.T) {
 
 func TestCapsFollowKernelAndDevice(t *testing.T) {
 	paging := func(f *fakeKernel) { f.device.ODPCaps.GeneralCaps = abi.ODPSupport }
-	if got := newRig(t, paging).Caps(); got != (provider.Caps{MaxInline: 940, Timestamps: true, DMABuf: true}) {
+	if got := newRig(t, paging).Caps(); got.MaxInline != 940 || !got.Timestamps || !got.DMABuf {
 		t.Errorf("got %+v", got)
 	}
 	if newRig(t).Caps().DMABuf {
@@ -79,7 +79,7 @@ func TestCapsFollowKernelAndDevice(t *testing.T) {
 		f.limits.ClockInfoVersions, f.limits.MaxSQDescSz = 0, 512
 		f.refuse[[2]uint16{abi.ObjectMR, abi.MethodRegDMABufMR}] = syscall.EPROTONOSUPPORT
 	})
-	if got := r.Caps(); got != (provider.Caps{MaxInline: 444}) {
+	if got := r.Caps(); got.MaxInline != 444 || got.Timestamps || got.DMABuf {
 		t.Errorf("got %+v", got)
 	}
 }

@@ -129,7 +129,7 @@ func (p *player) open(i int) {
 	spec := qpSpec(scriptDepth)
 	switch i {
 	case datagram:
-		spec.Send.Transport, spec.Send.Routes = abi.QPTUD, new(provider.Routes)
+		spec.Send.Service, spec.Send.Routes = services[provider.UD], new(provider.Routes)
 	case sharing:
 		spec.SRQ = p.srq.SRQ
 	}
@@ -369,13 +369,17 @@ func (p *player) checkLedgers() {
 			p.t.Fatalf("QP %d has %d sends and %d receives pending", i, q.Sends().Pending(), q.Recvs().Pending())
 		}
 	}
-	s, free := p.srq, 1
-	for slot := s.head; slot != s.tail && free <= len(s.slots); slot, free = s.slots[slot].next, free+1 {
-		if s.slots[slot].pending || be.Uint16(s.wqes[slot*32+2:]) != s.slots[slot].next {
-			p.t.Fatalf("the SRQ's list is wrong at %d: %+v", slot, s.slots)
+	s := p.srq
+	number, seen := s.ledger.Tag(s.ledger.Posted), map[uint32]bool{}
+	for seq := s.ledger.Posted; seq != s.ledger.Retired+s.ring.mask+1; seq++ {
+		if number != s.ledger.Tag(seq) || s.ledger.Find(number) != nil || seen[number] {
+			p.t.Fatalf("the SRQ's list is wrong at WQE %d", number)
 		}
+		seen[number], number = true, uint32(be.Uint16(s.wqes[number*32+2:]))
 	}
-	if free+int(s.pending) != len(s.slots) {
-		p.t.Fatalf("the SRQ has %d WQEs free and %d pending: %+v", free, s.pending, s.slots)
+	for number := range s.ring.mask + 1 {
+		if !seen[number] && s.ledger.Find(number) == nil {
+			p.t.Fatalf("the SRQ's WQE %d is neither free nor pending", number)
+		}
 	}
 }

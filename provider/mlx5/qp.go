@@ -2,8 +2,12 @@ package mlx5
 
 import (
 	"errors"
+	"math"
 	"math/bits"
+	"sync/atomic"
 	"unsafe"
+
+	"golang.org/x/sys/cpu"
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
@@ -15,42 +19,55 @@ import (
 // A QP is a queue pair.
 type QP struct {
 	sendRing sendRing
-	// Operations below shortOps may take the short path.
-	shortOps work.Op
-	// nextFence is the flag that the next request needs because of the last.
-	nextFence uint8
-	direct    bool // the program writes the send ring itself
-	sends     provider.Sends
+	// The ledger has a slot for each block, since a completion names the block at which its WQE starts.
+	sends provider.OrderedSends
 
-	number         uint32
-	datagram       bool
-	srq            *SRQ
-	sendCQ, recvCQ *CQ
-	index          uint32
+	userHandle uint64
+	number     uint32
+	// identity is what a completion has of index and number, until the queue pair is freed.
+	identity             atomic.Uint64
+	datagram, infiniBand bool
+	direct               bool // the program writes the send ring itself
+	srq                  *SRQ
+	sendCQ, recvCQ       *CQ
+	index                uint32
 	object
-
 	recvRing recvRing
-	recvs    provider.Recvs
+
+	_     cpu.CacheLinePad
+	recvs provider.OrderedRecvs // with an SRQ, it stays empty
 }
+
+// nobody is an identity that no completion has.
+const nobody = math.MaxUint64
+
+// noQP matches no completion, and has no request pending.
+var noQP = func() *QP {
+	q := new(QP)
+	q.sends.Init(provider.SendRules{}, 1)
+	q.identity.Store(nobody)
+	return q
+}()
 
 // minSendBlocks is the smallest ring that libmlx5 gives an RC queue pair. Nothing
 // says that firmware refuses a smaller one, but nothing shows that it works.
 const minSendBlocks = 4
 
-// qpLayout is the shape of a queue pair's memory: the receive ring, then the send ring.
+// qpLayout is the shape of a queue pair's memory: the receive ring, the send ring, and the
+// spare blocks for a WQE's overhang. The device knows nothing of those, and the kernel does not lock them.
 type qpLayout struct {
-	sendBlocks             uint32
-	recvEntries, recvShift uint32
+	sendBlocks, spareBlocks uint32
+	recvEntries, recvShift  uint32
 }
 
 func (l qpLayout) sendOffset() int { return int(l.recvEntries << l.recvShift) }
-func (l qpLayout) size() int       { return l.sendOffset() + int(l.sendBlocks)*blockSize }
+func (l qpLayout) size() int       { return l.sendOffset() + int(l.sendBlocks+l.spareBlocks)*blockSize }
 
 // largestWQE returns the segments of the largest request that rules let through.
 // Unlike libmlx5, it adds up no parts that never share a WQE.
 func largestWQE(rules *provider.SendRules) uint32 {
 	header := uint32(remoteSegments)
-	if rules.Transport == abi.QPTUD {
+	if rules.Service.Addressed {
 		header = datagramSegments
 	}
 	segments := header + max(rules.MaxSGE, inlineSegments(rules.MaxInline))
@@ -67,34 +84,55 @@ func (c *context) layOut(spec *provider.QPSpec) (l qpLayout, err error) {
 	send, recv := &spec.Send, &spec.Recv
 	segments := largestWQE(send)
 	if segments*segmentSize > c.maxWQESize() {
-		return l, fault.Invalid("with %d SGEs and %d inline bytes a request takes %d bytes, but the device reads at most %d; lower MaxSendSGE or MaxInline",
-			send.MaxSGE, send.MaxInline, segments*segmentSize, c.maxWQESize())
+		return l, c.wqeTooLarge(send, segments*segmentSize)
 	}
 	if most := min(c.limits.MaxSendWQEBB, maxRingEntries) / blocksOf(segments); send.Depth > most {
-		return l, fault.Invalid("SendDepth is %d, but the device holds only %d requests of %d bytes; lower it, or shrink them with a lower MaxInline or MaxSendSGE, or without Windows",
+		return l, fault.Exceeded("SendDepth", send.Depth, most,
+			"SendDepth is %d, but the device holds only %d requests of %d bytes; lower it, or shrink them with a lower MaxInline or MaxSendSGE, or without Windows",
 			send.Depth, most, blocksOf(segments)*blockSize)
 	}
 	l.sendBlocks = max(provider.RingSize(send.Depth*blocksOf(segments)), minSendBlocks)
+	l.spareBlocks = blocksOf(segments) - 1
 	if spec.SRQ != nil || recv.Depth == 0 {
 		return l, nil
 	}
 	stride := provider.RingSize(recv.MaxSGE) * segmentSize
-	if most := min(c.limits.MaxRecvWR, maxRingEntries); recv.Depth > most || stride > uint32(c.limits.MaxRQDescSz) {
-		return l, fault.Invalid("the device holds at most %d receives of %d SGEs, not %d of %d; lower RecvDepth or MaxRecvSGE",
-			most, c.limits.MaxRQDescSz/segmentSize, recv.Depth, recv.MaxSGE)
+	err = errors.Join(
+		checkLimit("RecvDepth", recv.Depth, min(c.limits.MaxRecvWR, maxRingEntries)),
+		checkLimit("MaxRecvSGE", recv.MaxSGE, c.maxRecvSegments()))
+	if err != nil {
+		return l, err
 	}
 	// The send ring that follows must start on a block.
 	l.recvEntries, l.recvShift = max(provider.RingSize(recv.Depth), blockSize/stride), uint32(bits.TrailingZeros32(stride))
 	return l, nil
 }
 
+// wqeTooLarge blames whichever of the two settings takes more room.
+func (c *context) wqeTooLarge(send *provider.SendRules, size uint32) error {
+	data := max(send.MaxSGE, inlineSegments(send.MaxInline)) * segmentSize
+	room := c.maxWQESize() - min(size-data, c.maxWQESize())
+	field, value, limit := "MaxSendSGE", send.MaxSGE, room/segmentSize
+	if value <= limit {
+		field, value, limit = "MaxInline", send.MaxInline, room-min(room, inlineHeaderSize)
+	}
+	return fault.Exceeded(field, value, limit, "with %d SGEs and %d inline bytes a request takes %d bytes, but the device reads at most %d; lower %s to %d",
+		send.MaxSGE, send.MaxInline, size, c.maxWQESize(), field, limit)
+}
+
+func checkLimit(field string, value, limit uint32) error {
+	if value > limit {
+		return fault.Exceeded(field, value, limit, "%s is %d, but the device's rings hold at most %d; lower it", field, value, limit)
+	}
+	return nil
+}
+
 func (c *context) NewQP(spec provider.QPSpec) (provider.QP, error) {
-	spec.Send.Ops &^= provider.Ops(work.OpFlush, work.OpAtomicWrite) // the device has no WQE for them
 	layout, err := c.layOut(&spec)
 	if err != nil {
 		return nil, err
 	}
-	q := &QP{datagram: spec.Send.Transport == abi.QPTUD, sendCQ: spec.SendCQ.(*CQ), recvCQ: spec.RecvCQ.(*CQ)}
+	q := &QP{userHandle: spec.UserHandle, datagram: spec.Send.Service.Addressed, infiniBand: !c.ethernet(), sendCQ: spec.SendCQ.(*CQ), recvCQ: spec.RecvCQ.(*CQ)}
 	if q.sendCQ.direct || q.recvCQ.direct {
 		return nil, errDirect
 	}
@@ -105,6 +143,7 @@ func (c *context) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	q.sendCQ.users.Add(1)
 	q.recvCQ.users.Add(1)
 	q.initQueues(&spec, layout)
+	q.identity.Store(nobody)
 	q.index = c.qps.Add(q)
 
 	driver := abi.MLX5CreateQP{
@@ -112,59 +151,59 @@ func (c *context) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		SQWQECount: layout.sendBlocks, RQWQECount: layout.recvEntries, RQWQEShift: layout.recvShift,
 		Flags: abi.MLX5QPFlagUARPageIndex, BFRegIndex: q.sendRing.register.uar,
 	}
-	resp, err := c.kernel.CreateQP(spec.Command(), kernel.DriverData{In: kernel.Bytes(&driver), Out: kernel.Bytes(&abi.MLX5CreateQPResp{})})
+	resp, err := c.Kernel.CreateQP(spec.Command(), kernel.DriverData{In: kernel.Bytes(&driver), Out: kernel.Bytes(&abi.MLX5CreateQPResp{})})
 	if err != nil {
 		return nil, errors.Join(err, q.Free())
 	}
-	q.handle, q.live, q.number, q.sendRing.qpn = resp.QPHandle, true, resp.QPN, resp.QPN<<8
+	q.handle, q.live, q.number = resp.QPHandle, true, resp.QPN
+	q.identity.Store(uint64(abi.ToBE32(q.index))<<32 | uint64(abi.ToBE32(q.number)>>8))
+	q.sendRing.setNumber(resp.QPN)
 	return q, nil
 }
 
 func (q *QP) initQueues(spec *provider.QPSpec, layout qpLayout) {
-	// The ledger has a record for each block, since a completion names the block at which its WQE starts.
-	q.sends = provider.Sends{SendRules: spec.Send, Records: make([]provider.SendRecord, layout.sendBlocks)}
-	start := unsafe.Pointer(&q.memory[layout.sendOffset()])
+	q.sends.Init(spec.Send, layout.sendBlocks)
 	q.sendRing = sendRing{
-		start: start, end: uintptr(start) + uintptr(layout.sendBlocks)*blockSize, mask: layout.sendBlocks - 1,
+		start: unsafe.Pointer(&q.memory[layout.sendOffset()]), mask: layout.sendBlocks - 1,
 		counter: &q.record[recordSend], register: q.context.registers.plain,
 	}
+	q.sendRing.end = uintptr(q.sendRing.start) + uintptr(layout.sendBlocks)*blockSize
 	if !spec.PlainDoorbell {
 		q.sendRing.register = q.context.registers.get()
 	}
-	q.setNextFence(0)
 
-	q.recvs = provider.Recvs{RecvRules: spec.Recv, IDs: make([]uint64, max(layout.recvEntries, 1))}
+	q.recvs.Init(spec.Recv)
 	if layout.recvEntries == 0 {
 		q.recvs.Depth = 0
 	}
-	q.recvRing = recvRing{start: unsafe.Pointer(&q.memory[0]), mask: uint32(len(q.recvs.IDs) - 1), stride: 1 << layout.recvShift}
+	q.recvRing = recvRing{start: unsafe.Pointer(&q.memory[0]), mask: max(layout.recvEntries, 1) - 1, stride: 1 << layout.recvShift}
 }
 
 // Number returns the queue pair's number on the wire.
 func (q *QP) Number() uint32 { return q.number }
 
 // Sends returns the ledger of the send queue.
-func (q *QP) Sends() *provider.Sends { return &q.sends }
+func (q *QP) Sends() *provider.Sends { return &q.sends.Sends }
 
 // Recvs returns the ledger of the receive queue.
-func (q *QP) Recvs() *provider.Recvs { return &q.recvs }
+func (q *QP) Recvs() *provider.Recvs { return &q.recvs.Recvs }
 
 // Reset forgets every request. The device starts both rings afresh.
 func (q *QP) Reset() {
-	q.sendRing.head, *q.record = 0, record{}
-	q.setNextFence(0)
+	q.sendRing.head, q.sendRing.flags, *q.record = 0, 0, record{}
 	q.sends.Reset()
 	q.recvs.Reset()
 }
 
 // Destroy destroys the kernel's queue pair.
-func (q *QP) Destroy() error { return q.destroy(q.context.kernel.DestroyQP) }
+func (q *QP) Destroy() error { return q.destroy(q.context.Kernel.DestroyQP) }
 
 // Free releases the rings and the register.
 func (q *QP) Free() error {
 	if q.memory == nil {
 		return nil
 	}
+	q.identity.Store(nobody)
 	q.sendCQ.users.Add(-1)
 	q.recvCQ.users.Add(-1)
 	q.context.qps.Remove(q.index)

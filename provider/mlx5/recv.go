@@ -1,6 +1,7 @@
 package mlx5
 
 import (
+	"math/bits"
 	"unsafe"
 
 	"github.com/pureverbs/pureverbs/abi"
@@ -20,53 +21,61 @@ func (r *recvRing) at(index uint32) unsafe.Pointer {
 	return unsafe.Add(r.start, uintptr(index&r.mask)*r.stride)
 }
 
-func (r *recvRing) wqe(index uint32) []segment {
-	return unsafe.Slice((*segment)(r.at(index)), r.stride/segmentSize)
-}
+// endOfList follows a receive's list, unless that fills its WQE.
+func endOfList() segment { return segment{high: endOfListKey << 40} }
 
 // PostRecv writes requests into the ring up to the first that is refused. The
 // device reads the record when a message arrives, so there is no doorbell.
 //
-// Like PostSend, it takes requests with one SGE without a call.
+// Like PostSend, it tests the rules as it goes.
 func (q *QP) PostRecv(reqs []work.Recv) (int, error) {
-	ledger, ring := &q.recvs, q.recvRing
+	ledger, ring := &q.recvs, &q.recvRing
 	seq := ledger.Posted
-	if room := ledger.Depth - (seq - memorder.LoadAcquire(&ledger.Retired)); uint(len(reqs)) > uint(room) || ledger.MaxSGE == 0 {
-		return q.postRecvRest(reqs, 0)
+	end := seq + ledger.Fit(len(reqs))
+	if seq == end {
+		return q.stopRecvs(reqs[:len(reqs):len(reqs)], seq)
 	}
-	ids, least := unsafe.Pointer(unsafe.SliceData(ledger.IDs)), max(ledger.MinLen, 1)
-	for i := range reqs {
-		r := &reqs[i]
-		if len(r.Local) != 1 || r.Local[0].Len < least || r.Local[0].Len > provider.MaxMessage {
-			return q.postRecvRest(reqs, i)
+	for r := unsafe.SliceData(reqs); ; r = provider.Next(r) {
+		wqe, size, length := unsafe.Add(ring.start, uintptr(seq&ring.mask)*ring.stride), uintptr(0), uint64(0)
+		if len(r.Local) == 1 && r.Local[0].Len != 0 {
+			size, length = segmentSize, uint64(r.Local[0].Len)
+			(*dataSegment)(wqe).set(&r.Local[0])
+		} else if len(r.Local) != 0 {
+			if uint(len(r.Local)) > uint(ledger.MaxSGE) {
+				break
+			}
+			size, length = lister()(wqe, 0, r.Local)
 		}
-		wqe := unsafe.Add(ring.start, uintptr(seq&ring.mask)*ring.stride)
-		(*segment)(wqe).setData(&r.Local[0])
-		if ledger.MaxSGE > 1 {
-			(*segment)(unsafe.Add(wqe, segmentSize)).setEndOfList()
-		}
-		*(*uint64)(unsafe.Add(ids, uintptr(seq&ring.mask)*unsafe.Sizeof(r.ID))) = r.ID
-		seq++
-	}
-	q.publishRecvs(seq)
-	return len(reqs), nil
-}
-
-// postRecvRest posts any kind of request, after the posted ones that the short path has written.
-func (q *QP) postRecvRest(reqs []work.Recv, posted int) (_ int, err error) {
-	seq := q.recvs.Posted + uint32(posted)
-	for ; posted < len(reqs); posted++ {
-		if _, err = q.recvs.Admit(&reqs[posted], seq+1); err != nil {
+		if length > provider.MaxMessage || uint32(length) < ledger.MinLen {
 			break
 		}
-		setList(q.recvRing.wqe(seq), reqs[posted].Local)
+		if size != ring.stride {
+			*(*segment)(unsafe.Add(wqe, size)) = endOfList()
+		}
+		*ledger.ID(seq) = r.ID
 		seq++
+		if seq == end {
+			if uint(seq-ledger.Posted) != uint(len(reqs)) {
+				break
+			}
+			q.publishRecvs(seq)
+			return len(reqs), nil
+		}
 	}
-	q.publishRecvs(seq)
-	return posted, err
+	return q.stopRecvs(reqs[:len(reqs):len(reqs)], seq)
 }
 
 func (q *QP) publishRecvs(seq uint32) {
-	q.recvs.Publish(seq)
-	releaseToDevice(&q.record[recordRecv], abi.ToBE32(seq&counterMask))
+	memorder.StoreRelease(&q.recvs.Posted, seq)
+	releaseToDevice(&q.record[recordRecv], abi.BE32(bits.ReverseBytes32(seq&counterMask)))
+}
+
+// stopRecvs ends a post that is empty or has met a refused request, with seq requests in the ledger.
+func (q *QP) stopRecvs(reqs []work.Recv, seq uint32) (int, error) {
+	posted := int(seq - q.recvs.Posted)
+	q.publishRecvs(seq)
+	if posted == len(reqs) {
+		return posted, nil
+	}
+	return posted, q.recvs.Refusal(&reqs[posted])
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"testing"
 
 	"github.com/pureverbs/pureverbs/abi"
@@ -73,7 +74,7 @@ type testSRQ struct {
 }
 
 func (r *rig) newSRQ(depth uint32) (*testSRQ, *testQP) {
-	srq, err := r.NewSRQ(provider.SRQSpec{Rules: provider.RecvRules{Depth: depth, MaxSGE: 1}})
+	srq, err := r.NewSRQ(provider.SRQSpec{Rules: provider.RecvRules{Depth: depth, MaxSGE: 1, Shared: true}, PostLock: new(sync.Mutex)})
 	r.check(err)
 	r.t.Cleanup(func() { r.close(srq) })
 	in := decode[abi.MLX5CreateSRQ](r.driverIn)

@@ -47,7 +47,7 @@ type registerPool struct {
 	pages     [][]byte
 	free      []register
 	allocated int
-	refused bool // asking again would fill the kernel's log with the firmware's refusals
+	refused   bool // asking again would fill the kernel's log with the firmware's refusals
 }
 
 // open maps the uncached page that serves every CQ and the plain doorbell. A context

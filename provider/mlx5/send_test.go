@@ -7,8 +7,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"math/rand/v2"
-	"reflect"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -16,6 +15,7 @@ import (
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/internal/provider/providertest"
 	"github.com/pureverbs/pureverbs/internal/token"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -40,7 +40,7 @@ func wantHex(t *testing.T, got []byte, want string) {
 }
 
 func TestWQEOfEachOperation(t *testing.T) {
-	binding := work.Binding(token.NewBinding(0x51525354, abi.AccessRemoteRead|abi.AccessRemoteAtomic))
+	binding := work.Binding(token.NewBinding(0, 0x51525354, abi.AccessRemoteRead|abi.AccessRemoteAtomic))
 	for _, test := range []struct {
 		request work.Send
 		want    string // with Q for the QP's number
@@ -58,7 +58,7 @@ func TestWQEOfEachOperation(t *testing.T) {
 			"00000011 Q04 00000008 00000000" + remoteHex + "0000000000000007 0000000000000006" + localHex},
 		{work.Send{Op: work.OpInvalidate, Invalidate: 0x0506}, "00000025 Q08 00000008 00000506 98000000 00000000 0000000020006000" +
 			zeroHex + zeroHex + "40000000 ffffff00 0000000000000000" + zeroHex + zeroHex + zeroHex},
-		{work.Send{Op: work.OpBind, Remote: remote, Binding: binding}, "00000025 Q0c 00000008 00aabb01 b0000000 00040000 00000000203c6041" +
+		{work.Send{Op: work.OpBind, Remote: remote, Binding: binding}, "00000025 Q0c 00000008 41424301 b0000000 00040000 00000000203c6041" +
 			zeroHex + zeroHex + "00005000 Q44 0000000000000000 3132333435363738 0000000000100000" + zeroHex + zeroHex +
 			"00100000 51525354 3132333435363738" + zeroHex + zeroHex + zeroHex},
 	} {
@@ -91,86 +91,92 @@ func TestWindowOperationFencesTheNextRequest(t *testing.T) {
 	}
 }
 
-// doubtfulRequest returns a request at or just past the edges of the short path.
-func doubtfulRequest(random *rand.Rand, payload []byte) work.Send {
-	pick := func(values ...uint32) uint32 { return values[random.IntN(len(values))] }
-	r := work.Send{
-		ID: random.Uint64(), Imm: random.Uint32(),
-		Op: work.Op(pick(0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 5, 8, 10, 16, 255)), Flags: work.Flags(pick(0, 0, 1, 1, 1, 1, 2, 3, 4, 5, 6, 7, 8, 16)),
-	}
-	if (r.Op >= work.OpWrite) == (random.IntN(16) > 0) {
-		r.Remote = work.Remote{Addr: random.Uint64(), Len: uint64(pick(7, 8, 4096, 4096, 1<<31)), Key: random.Uint32()}
-	}
-	shape := random.IntN(16)
-	if shape < 8 {
-		r.Inline = payload[random.IntN(8):][:random.IntN(50)]
-	}
-	if shape >= 7 {
-		for range pick(1, 1, 1, 1, 0, 2, 3) {
-			r.Local = append(r.Local, work.SGE{Addr: random.Uint64(), Len: pick(0, 1, 8, 8, 8, 4096, 4097, 1<<31, provider.BadSliceLen), Key: random.Uint32()})
-		}
-	}
-	return r
-}
-
-func TestShortPathAgreesWithTheLedger(t *testing.T) {
-	for name, change := range map[string]func(*provider.SendRules){
-		"usual":          func(*provider.SendRules) {},
-		"no SGEs":        func(s *provider.SendRules) { s.MaxSGE = 0 },
-		"little inline":  func(s *provider.SendRules) { s.MaxInline = 12 },
-		"short messages": func(s *provider.SendRules) { s.MaxMessage = 8 },
-		"long messages":  func(s *provider.SendRules) { s.MaxMessage = 1 << 31 },
-		"no reads":       func(s *provider.SendRules) { s.Ops &^= provider.Ops(work.OpRead) },
-	} {
-		t.Run(name, func(t *testing.T) {
-			spec := qpSpec(5)
-			change(&spec.Send)
-			newQP := func() *testQP {
-				r := newRig(t)
-				return r.newQP(r.newCQ(provider.CQSpec{Size: 8}), spec)
-			}
-			short, long := newQP(), newQP()
-			random, payload, total := rand.New(rand.NewPCG(1, 2)), make([]byte, 64), 0
-			for i := range payload {
-				payload[i] = byte(i + 1)
-			}
-			for range 4000 {
-				batch := make([]work.Send, random.IntN(4))
-				for i := range batch {
-					batch[i] = doubtfulRequest(random, payload)
-				}
-				n, err := short.PostSend(batch)
-				if wantN, wantErr := long.postRest(batch, 0); n != wantN || !reflect.DeepEqual(err, wantErr) {
-					t.Fatalf("%+v: posted %d (%v), want %d (%v)", batch, n, err, wantN, wantErr)
-				}
-				if total += n; random.IntN(2) == 0 {
-					continue
-				}
-				if got, want := short.fetch(), long.fetch(); !slices.EqualFunc(got, want, sameWQE) {
-					t.Fatalf("got %x, want %x", got, want)
-				}
-				if got, want := short.cq.pollAll(), long.cq.pollAll(); !slices.Equal(got, want) {
-					t.Fatalf("got %+v, want %+v", got, want)
-				}
-				clear(short.sendMemory)
-				clear(long.sendMemory)
-			}
-			if total < 400 {
-				t.Errorf("only %d requests were posted", total)
-			}
-		})
+func TestBindWaitsForTheWindowsLock(t *testing.T) {
+	r := newRig(t)
+	q := r.newQP(r.newCQ(provider.CQSpec{Size: 4}), qpSpec(4))
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // so the lock's holder leaves only once the post waits
+	q.sends.Windows.Lock.Lock()
+	go q.sends.Windows.Lock.Unlock()
+	n, err := q.PostSend([]work.Send{{}, {Op: work.OpBind, Remote: remote}, {}})
+	if wqes := q.fetch(); n != 3 || err != nil || len(wqes) != 3 || q.sends.Windows.All[0].Key != remote.Key {
+		t.Errorf("posted %d (%v) as %x", n, err, wqes)
 	}
 }
 
-// sameWQE ignores the rest of the last block, and the padding that a refused request may have left.
-func sameWQE(a, b []byte) bool {
-	end := int(a[7]) * 16
-	for _, data := range []int{16, 32} {
-		if hasRemote := a[3] == 8 || a[3] == 9; hasRemote == (data == 32) && end > data && be.Uint32(a[data:])>>8 == 0x800000 && a[data+3] != 0 && a[3] < 0x10 {
-			end = data + 4 + int(a[data+3])
+func TestEncoderKeepsTheRules(t *testing.T) {
+	providertest.CheckEncoder(t, provider.Caps{Services: services}, func(t *testing.T, rules provider.SendRules) (provider.QP, providertest.Device) {
+		r := newRig(t)
+		q := r.newQP(r.newCQ(provider.CQSpec{Size: 8}), provider.QPSpec{Send: rules})
+		afterWindowOp := false
+		return q.QP, func(accepted []work.Send) []work.Completion {
+			wqes := q.fetch()
+			if len(wqes) != len(accepted) {
+				t.Fatalf("%d requests made %d WQEs", len(accepted), len(wqes))
+			}
+			for i, req := range accepted {
+				wqe, data := wqes[i][:int(wqes[i][7])*16], wireData(&req)
+				if len(req.Inline) > 0 {
+					wqe = wqe[:len(wqe)-(-len(data)&15)]
+				}
+				if wqe[3] != opcodes[req.Op] || !bytes.HasSuffix(wqe, data) || (wqe[11]&0x20 != 0) != (afterWindowOp && req.Flags&work.Fence == 0) {
+					t.Fatalf("%+v, with afterWindowOp=%v, became %x", req, afterWindowOp, wqe)
+				}
+				afterWindowOp = provider.WindowOps.Has(req.Op)
+			}
+			return q.cq.pollAll()
+		}
+	})
+}
+
+// wireData returns the end of a request's WQE, without padding.
+func wireData(r *work.Send) (data []byte) {
+	if len(r.Inline) > 0 {
+		return append(be.AppendUint32(nil, 1<<31|uint32(len(r.Inline))), r.Inline...)
+	}
+	for _, sge := range r.Local {
+		if sge.Len != 0 {
+			data = be.AppendUint64(be.AppendUint32(be.AppendUint32(data, sge.Len&^(1<<31)), sge.Key), sge.Addr)
 		}
 	}
-	return bytes.Equal(a[:end], b[:end])
+	return data
+}
+
+// The doorbell names the last request that was posted, whatever the refused one has left in the ring.
+func TestRequestsBeforeARefusedOneAreRung(t *testing.T) {
+	r := newRig(t)
+	q := r.newQP(r.newCQ(provider.CQSpec{Size: 4}), qpSpec(4))
+	good, bad := work.Send{Inline: make([]byte, 150)}, work.Send{Op: work.OpWrite, Inline: make([]byte, 200)}
+	for i := range 24 {
+		count, register := 1+i%2, q.page[0x800+i%2*256:][:256]
+		if n, err := q.PostSend(append(slices.Repeat([]work.Send{good}, count), bad)); n != count || !errors.Is(err, fault.ErrInvalid) {
+			t.Fatalf("posted %d: %v", n, err)
+		}
+		want := q.fetch()[count-1]
+		if count > 1 {
+			want = want[:8]
+		}
+		if !bytes.HasPrefix(register, want) {
+			t.Fatalf("post %d: the register has %x, want %x", i, register, want)
+		}
+		q.cq.pollAll()
+	}
+}
+
+func TestPostersAndPollerWriteSeparateCacheLines(t *testing.T) {
+	r := newRig(t)
+	q := r.newQP(r.newCQ(provider.CQSpec{Size: 4}), qpSpec(4))
+	providertest.CheckCacheLines(t, q.QP,
+		func() {
+			q.post(work.Send{Op: work.OpInvalidate}, work.Send{Op: work.OpInvalidate, Flags: work.Unsignaled})
+		},
+		func() { _, _ = q.PostRecv([]work.Recv{{}}) },
+		func() { q.fetch(); q.cq.pollAll() },
+		func() { q.cq.push(q, kindRecv, 0); q.cq.pollAll() })
+
+	s, sharing := r.newSRQ(3)
+	providertest.CheckCacheLines(t, s.SRQ,
+		func() { _, _ = s.PostRecv([]work.Recv{{}}) },
+		func() { sharing.cq.push(sharing, kindRecv, 0); sharing.cq.pollAll() })
 }
 
 // Each request goes alone, so the register must get what the ring has.
@@ -283,7 +289,7 @@ func TestDatagramVectors(t *testing.T) {
 			_, vector, err := r.NewAH(test.spec)
 			r.check(err)
 			spec := qpSpec(2)
-			spec.Send.Transport, spec.Send.Routes = abi.QPTUD, new(provider.Routes)
+			spec.Send.Service, spec.Send.Routes = services[provider.UD], new(provider.Routes)
 			route, err := spec.Send.Routes.Add(vector)
 			r.check(err)
 			q := r.newQP(r.newCQ(provider.CQSpec{Size: 2}), spec)

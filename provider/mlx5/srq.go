@@ -2,7 +2,11 @@ package mlx5
 
 import (
 	"errors"
+	"math/bits"
+	"sync"
 	"unsafe"
+
+	"golang.org/x/sys/cpu"
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
@@ -18,43 +22,41 @@ import (
 // be final, so the list always ends in a spare one.
 type SRQ struct {
 	object
-	ring  recvRing
-	rules provider.RecvRules
+	ring     recvRing
+	postLock sync.Locker
 
-	lock       spin.Lock // guards the rest, and the ring, against pollers
-	slots      []sharedSlot
-	head, tail uint16 // of the free WQEs
-	posted     uint16
-	pending    uint32
-}
+	_      cpu.CacheLinePad
+	ledger provider.UnorderedRecvs // its tags are the numbers of WQEs, and its free list has the order of theirs
 
-type sharedSlot struct {
-	id      uint64
-	next    uint16
-	pending bool
+	_          cpu.CacheLinePad
+	retireLock spin.Lock // guards tail and the ledger's retiring against other CQs' pollers
+	tail       uint32    // the last free WQE
 }
 
 func (c *context) NewSRQ(spec provider.SRQSpec) (provider.SRQ, error) {
 	rules := spec.Rules
-	entries, stride := provider.RingSize(rules.Depth+1), provider.RingSize(max(rules.MaxSGE, 1)+1)*segmentSize
-	if most := min(c.limits.MaxSRQRecvWR, maxRingEntries) - 1; rules.Depth > most || stride > uint32(c.limits.MaxRQDescSz) {
-		return nil, fault.Invalid("a shared queue holds at most %d receives of %d SGEs, not %d of %d; lower Depth or MaxSGE",
-			most, c.limits.MaxRQDescSz/segmentSize-1, rules.Depth, rules.MaxSGE)
+	err := errors.Join(
+		checkLimit("Depth", rules.Depth, min(c.limits.MaxSRQRecvWR, maxRingEntries)-1),
+		checkLimit("MaxSGE", rules.MaxSGE, c.maxRecvSegments()-1))
+	if err != nil {
+		return nil, err
 	}
+	entries, stride := provider.RingSize(rules.Depth+1), provider.RingSize(max(rules.MaxSGE, 1)+1)*segmentSize
 	object, err := c.newObject(int(entries * stride))
 	if err != nil {
 		return nil, err
 	}
-	s := &SRQ{object: object, rules: rules, slots: make([]sharedSlot, entries)}
+	s := &SRQ{object: object, postLock: spec.PostLock}
 	s.ring = recvRing{start: unsafe.Pointer(&s.memory[0]), mask: entries - 1, stride: uintptr(stride)}
-	for slot := uint32(1); slot < entries; slot++ {
-		s.link(uint16(slot))
+	s.ledger.Init(rules, entries, provider.Tags{})
+	for number := uint32(1); number < entries; number++ {
+		s.link(number)
 	}
 
 	// The kernel derives the ring's shape from these two numbers.
 	in := abi.CreateSRQ{UserHandle: spec.UserHandle, PDHandle: spec.PD.Handle, MaxWR: entries - 1, MaxSGE: stride/segmentSize - 1}
 	driver := abi.MLX5CreateSRQ{BufAddr: kernel.Address(s.memory), DBAddr: s.record.address()}
-	resp, err := c.kernel.CreateSRQ(in, kernel.DriverData{In: kernel.Bytes(&driver), Out: kernel.Bytes(&abi.MLX5CreateSRQResp{})})
+	resp, err := c.Kernel.CreateSRQ(in, kernel.DriverData{In: kernel.Bytes(&driver), Out: kernel.Bytes(&abi.MLX5CreateSRQResp{})})
 	if err != nil {
 		return nil, errors.Join(err, s.Free())
 	}
@@ -63,78 +65,86 @@ func (c *context) NewSRQ(spec provider.SRQSpec) (provider.SRQ, error) {
 }
 
 // link appends a free WQE to the list.
-func (s *SRQ) link(slot uint16) {
-	(*segment)(s.ring.at(uint32(s.tail)))[0] = abi.ToBE64(uint64(slot) << 32)
-	s.slots[s.tail].next, s.tail = slot, slot
+func (s *SRQ) link(number uint32) {
+	(*segment)(s.ring.at(s.tail)).high = abi.BE64(bits.ReverseBytes32(number))
+	s.tail = number
 }
-
-// take records a request in the first free WQE, and returns the room for its list.
-func (s *SRQ) take(id uint64) []segment {
-	list, slot := s.ring.wqe(uint32(s.head))[1:], &s.slots[s.head]
-	slot.id, slot.pending, s.head = id, true, slot.next
-	s.posted++
-	s.pending++
-	return list
-}
-
-// release frees a WQE and returns its request's ID, or false if none is pending there.
-func (s *SRQ) release(slot uint16) (uint64, bool) {
-	if int(slot) >= len(s.slots) || !s.slots[slot].pending {
-		return 0, false
-	}
-	s.slots[slot].pending = false
-	s.pending--
-	s.link(slot)
-	return s.slots[slot].id, true
-}
-
-func (s *SRQ) publish() { releaseToDevice(&s.record[recordRecv], abi.ToBE32(uint32(s.posted))) }
 
 // PostRecv writes requests into the list up to the first that is refused.
-func (s *SRQ) PostRecv(reqs []work.Recv) (posted int, err error) {
-	s.lock.Lock()
-	for ; posted < len(reqs); posted++ {
-		r := &reqs[posted]
-		if _, err = s.rules.Check(r); err != nil {
+func (s *SRQ) PostRecv(reqs []work.Recv) (int, error) {
+	ledger, ring := &s.ledger, &s.ring
+	seq := ledger.Posted
+	for r, end := unsafe.SliceData(reqs), seq+ledger.Fit(len(reqs)); seq != end; r = provider.Next(r) {
+		number := ledger.Tag(seq)
+		wqe, size, length := ring.at(number), uintptr(segmentSize), uint64(0)
+		if len(r.Local) != 0 {
+			if uint(len(r.Local)) > uint(ledger.MaxSGE) {
+				break
+			}
+			size, length = lister()(wqe, size, r.Local)
+		}
+		if length > provider.MaxMessage {
 			break
 		}
-		if s.pending >= s.rules.Depth {
-			err = provider.ErrSRQFull
+		if size != ring.stride {
+			*(*segment)(unsafe.Add(wqe, size)) = endOfList()
+		}
+		ledger.Record(number, r.ID)
+		seq++
+		if seq == end {
 			break
 		}
-		setList(s.take(r.ID), r.Local)
 	}
-	s.publish()
-	s.lock.Unlock()
-	return posted, err
+	posted := int(seq - ledger.Posted)
+	s.publish(seq)
+	if uint(posted) < uint(len(reqs)) {
+		return posted, ledger.Refusal(&reqs[posted])
+	}
+	return posted, nil
 }
 
-// retire is release for a poller.
-func (s *SRQ) retire(slot uint16) (uint64, bool) {
-	s.lock.Lock()
-	id, known := s.release(slot)
-	s.lock.Unlock()
-	return id, known
+func (s *SRQ) publish(seq uint32) {
+	s.ledger.Publish(seq)
+	releaseToDevice(&s.record[recordRecv], abi.ToBE32(seq&counterMask))
 }
 
-// repost posts the request in slot again, after the device gave it up over a
+// retire frees a WQE and puts its request's ID in c, or returns false if none is pending there.
+func (s *SRQ) retire(number uint32, c *work.Completion) bool {
+	s.retireLock.Lock()
+	slot := s.ledger.Find(number)
+	if slot != nil {
+		c.ID = slot.ID
+		s.link(number) // ahead of the room, which lets the poster take the WQE before it
+		s.ledger.Retire(slot)
+	}
+	s.retireLock.Unlock()
+	return slot != nil
+}
+
+// repost posts the request in a WQE again, after the device gave it up over a
 // page fault in an on-demand region. The kernel still reads the old WQE to
 // resolve the fault, and as the last of the list it is the last to be reused.
-func (s *SRQ) repost(slot uint16) bool {
-	s.lock.Lock()
-	id, known := s.release(slot)
-	if known {
-		copy(s.take(id), s.ring.wqe(uint32(slot))[1:])
-		s.publish()
+func (s *SRQ) repost(number uint32) bool {
+	s.postLock.Lock()
+	defer s.postLock.Unlock()
+	var old work.Completion
+	if !s.retire(number, &old) {
+		return false
 	}
-	s.lock.Unlock()
-	return known
+	list := func(number uint32) []byte {
+		return unsafe.Slice((*byte)(s.ring.at(number)), s.ring.stride)[segmentSize:]
+	}
+	next := s.ledger.Tag(s.ledger.Posted)
+	copy(list(next), list(number))
+	s.ledger.Record(next, old.ID)
+	s.publish(s.ledger.Posted + 1)
+	return true
 }
 
 // SetLimit arms the limit event.
 func (s *SRQ) SetLimit(limit int) error {
 	in := abi.ModifySRQ{SRQHandle: s.handle, AttrMask: abi.SRQAttrLimit, SRQLimit: uint32(limit)}
-	return s.context.kernel.ModifySRQ(in, kernel.DriverData{}, nil)
+	return s.context.Kernel.ModifySRQ(in, kernel.DriverData{}, nil)
 }
 
 // Resize fails, as the driver has no such command.
@@ -143,4 +153,4 @@ func (*SRQ) Resize(int) error {
 }
 
 // Destroy destroys the kernel's queue.
-func (s *SRQ) Destroy() error { return s.destroy(s.context.kernel.DestroySRQ) }
+func (s *SRQ) Destroy() error { return s.destroy(s.context.Kernel.DestroySRQ) }

@@ -1,6 +1,8 @@
 package mlx5
 
 import (
+	"math/bits"
+
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/token"
 	"github.com/pureverbs/pureverbs/work"
@@ -9,14 +11,9 @@ import (
 // A window is a memory key, and a UMR request rewrites the fields of a key that
 // its mask selects. After the control segment come three segments of UMR
 // control, four of key context and, for a bind, four of translation list.
-const (
-	umrControlSegment = 1
-	umrContextSegment = 4
-	umrListSegment    = 8
-
-	// maxWindow is the most that the one entry of the list can span.
-	maxWindow = 1 << 31
-)
+//
+// maxWindow is the most that the one entry of the list can span.
+const maxWindow = 1 << 31
 
 // The flags of the UMR control.
 const (
@@ -48,41 +45,50 @@ const (
 	keyNoQPN        = 0xffffff << 8
 )
 
-// putInvalidate frees the window that the control segment names.
-func (r *sendRing) putInvalidate() uint32 {
-	r.clearSegments(invalidateSegments)
-	r.segment(umrControlSegment).set((umrInline|umrHasOffset|umrCheckQPN)<<56, maskOwnership)
-	r.segment(umrContextSegment).set(keyFree<<56|keyNoQPN, 0)
-	return invalidateSegments
+type (
+	invalidateWQE struct {
+		control segment
+		umr     [3]segment
+		key     [4]segment
+	}
+	bindWQE struct {
+		invalidateWQE
+		list [4]segment
+	}
+)
+
+// put frees the window that the control segment names.
+func (w *invalidateWQE) put() {
+	w.umr, w.key = [3]segment{}, [4]segment{}
+	w.umr[0] = segment{umrInline | umrHasOffset | umrCheckQPN, abi.BE64(bits.ReverseBytes64(maskOwnership))}
+	w.key[0].high = abi.BE64(bits.ReverseBytes64(keyFree<<56 | keyNoQPN))
 }
 
-// putBind binds it to this queue pair, with a new tag, which is a key's lowest byte.
-func (r *sendRing) putBind(window *work.Remote, binding token.Binding) uint32 {
-	const listSegments = bindSegments - umrListSegment
-	regionKey, access := binding.Fields()
-	r.clearSegments(bindSegments)
-	r.segment(umrControlSegment).set((umrInline|umrHasOffset|umrCheckFree)<<56|listSegments<<16, maskOwnership|maskLength|maskStart|maskRights)
-	r.segment(umrContextSegment).set(keyRights(access)<<40|uint64(r.qpn)|uint64(uint8(window.Key)), 0)
-	r.segment(umrContextSegment+1).set(window.Addr, window.Len)
-	r.segment(umrListSegment).set(window.Len<<32|uint64(regionKey), window.Addr)
-	return bindSegments
-}
-
-// clearSegments zeroes all but the control segment of a WQE of so many segments.
-func (r *sendRing) clearSegments(segments uint32) {
-	for i := uint32(1); i < segments; i++ {
-		*r.segment(i) = segment{}
+// putter returns the function that binds that window to a queue pair, with a new tag, which is a
+// key's lowest byte. Like provider.Copier, it is inlined if it is called at once.
+func (w *bindWQE) putter() func(qpn uint32, r *work.Send) {
+	return func(qpn uint32, r *work.Send) {
+		const listSegments = uint64(len(w.list))
+		window, binding := &r.Remote, token.Binding(r.Binding)
+		w.umr, w.key, w.list = [3]segment{}, [4]segment{}, [4]segment{}
+		w.umr[0].set((umrInline|umrHasOffset|umrCheckFree)<<56|listSegments<<16, maskOwnership|maskLength|maskStart|maskRights)
+		w.key[0].high = swap(uint64(keyRights[binding.Access()%uint32(len(keyRights))])<<40 | uint64(qpn)<<8 | uint64(uint8(window.Key)))
+		w.key[1].set(window.Addr, window.Len)
+		w.list[0].set(window.Len<<32|uint64(binding.RegionKey()), window.Addr)
 	}
 }
 
-func keyRights(access uint32) (rights uint64) {
-	for _, right := range [...]struct{ verbs, key uint32 }{
-		{abi.AccessLocalWrite, keyLocalWrite}, {abi.AccessRemoteRead, keyRemoteRead},
-		{abi.AccessRemoteWrite, keyRemoteWrite}, {abi.AccessRemoteAtomic, keyRemoteAtomic},
+// keyRights translates each combination of the verbs' four rights.
+var keyRights = func() (table [16]uint8) {
+	for verbs, key := range map[int]uint8{
+		abi.AccessLocalWrite: keyLocalWrite, abi.AccessRemoteRead: keyRemoteRead,
+		abi.AccessRemoteWrite: keyRemoteWrite, abi.AccessRemoteAtomic: keyRemoteAtomic,
 	} {
-		if access&right.verbs != 0 {
-			rights |= uint64(right.key)
+		for access := range table {
+			if access&verbs != 0 {
+				table[access] |= key
+			}
 		}
 	}
-	return rights
-}
+	return table
+}()

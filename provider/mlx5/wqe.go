@@ -1,7 +1,12 @@
 package mlx5
 
 import (
+	"math/bits"
+	"unsafe"
+
 	"github.com/pureverbs/pureverbs/abi"
+	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/internal/token"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -29,50 +34,75 @@ const (
 )
 
 // A segment is built as two numbers, so that it costs two swaps and two stores.
-type segment [2]abi.BE64
+type segment struct{ high, low abi.BE64 }
 
-func (s *segment) set(high, low uint64) { s[0], s[1] = abi.ToBE64(high), abi.ToBE64(low) }
+func (s *segment) set(high, low uint64) {
+	s.high, s.low = abi.BE64(bits.ReverseBytes64(high)), abi.BE64(bits.ReverseBytes64(low))
+}
 
-const (
-	opcodeNop = 0x00
-	opcodeUMR = 0x25
-)
+func swap(value uint64) abi.BE64 { return abi.BE64(bits.ReverseBytes64(value)) }
+
+// A sendWQE is the first block of one. What follows the control segment depends on the operation.
+type sendWQE struct {
+	// control has a firstWord, and then the flags and the immediate.
+	control          segment
+	remote, operands segment
+	word             dataSegment // of an atomic
+}
+
+// firstWord returns the start of the WQE of so many bytes at block number head. control is one of sendRing.controls.
+func firstWord(head uint32, control uint64, size uintptr) abi.BE64 {
+	return abi.BE64(bits.ReverseBytes64(uint64(uint16(head))<<40 | control | uint64(size/segmentSize)))
+}
+
+func (w *sendWQE) blocks() uint32 { return blocksOf(uint32(w.control.high.Host() & maxSegments)) }
+
+func (w *sendWQE) setImmediate(value uint32) {
+	w.control.low |= abi.BE64(bits.ReverseBytes64(uint64(value)))
+}
+
+func (w *sendWQE) setRemote(remote *work.Remote) {
+	w.remote = segment{abi.BE64(bits.ReverseBytes64(remote.Addr)), abi.BE64(bits.ReverseBytes32(remote.Key))}
+}
+
+func (w *sendWQE) setRoute(route *provider.Vector, dest work.Dest) {
+	vector := (*addressVector)(unsafe.Pointer(&w.remote))
+	*vector = *(*addressVector)(unsafe.Pointer(route))
+	_, qpn, qkey := token.Dest(dest).Fields()
+	vector.qkey, vector.qpn = abi.BE32(bits.ReverseBytes32(qkey)), abi.BE32(bits.ReverseBytes32(qpn|vectorExtended))
+}
+
+// opNop is the place in opcodes of one that no request can have.
+const opNop = 15
 
 var opcodes = [16]uint8{
 	work.OpSend: 0x0a, work.OpSendImm: 0x0b, work.OpSendInvalidate: 0x01,
 	work.OpWrite: 0x08, work.OpWriteImm: 0x09, work.OpRead: 0x10,
 	work.OpCompareSwap: 0x11, work.OpFetchAdd: 0x12,
-	work.OpInvalidate: opcodeUMR, work.OpBind: opcodeUMR,
+	work.OpInvalidate: 0x25, work.OpBind: 0x25, opNop: 0x00,
 }
 
-// The flags of a control segment.
+// The flags of a control segment, as a little-endian CPU stores its second half.
 const (
-	controlSolicited  = 0x02
-	controlSignaled   = 0x08
-	controlSmallFence = 0x20 // wait for the UMR before
-	controlFence      = 0x80
+	controlSolicited  abi.BE64 = 0x02 << 24
+	controlSignaled   abi.BE64 = 0x08 << 24
+	controlSmallFence abi.BE64 = 0x20 << 24 // wait for the UMR before
+	controlFence      abi.BE64 = 0x80 << 24
 )
 
-// wireFlags are the flags that the device knows.
-const wireFlags = work.Unsignaled | work.Fence | work.Solicited
+// controlFlags has two tables that a request's flags index. The one at afterWindowOp is for
+// the request that follows an operation on a window, and must wait for that.
+var controlFlags = func() (tables [2 * afterWindowOp]abi.BE64) {
+	for flags, control := range provider.FlagTable(controlSignaled, controlFence, controlSolicited) {
+		tables[flags], tables[afterWindowOp+flags] = control, control
+		if control&controlFence == 0 { // which is stronger
+			tables[afterWindowOp+flags] |= controlSmallFence
+		}
+	}
+	return tables
+}()
 
-var controlFlags = [wireFlags + 1]uint8{
-	0:                                controlSignaled,
-	work.Fence:                       controlSignaled | controlFence,
-	work.Solicited:                   controlSignaled | controlSolicited,
-	work.Fence | work.Solicited:      controlSignaled | controlFence | controlSolicited,
-	work.Unsignaled | work.Fence:     controlFence,
-	work.Unsignaled | work.Solicited: controlSolicited,
-	wireFlags:                        controlFence | controlSolicited,
-}
-
-// setControl starts the WQE at block number head. size is the queue pair's
-// number, shifted by 8, plus the count of segments.
-func (s *segment) setControl(head uint32, opcode uint8, size uint32, flags uint8, immediate uint32) {
-	s.set(uint64(uint16(head))<<40|uint64(opcode)<<32|uint64(size), uint64(flags)<<32|uint64(immediate))
-}
-
-func (s *segment) setRemote(remote *work.Remote) { s.set(remote.Addr, uint64(remote.Key)<<32) }
+const afterWindowOp = int(provider.KnownFlags) + 1
 
 const (
 	// A length has 31 bits, with 0 for 2 GiB. The bit above marks inline data.
@@ -83,12 +113,17 @@ const (
 	endOfListKey = 0x100
 )
 
-// setData describes a range that is not empty.
-func (s *segment) setData(sge *work.SGE) {
-	s.set(uint64(sge.Len&lengthMask)<<32|uint64(sge.Key), sge.Addr)
+// A dataSegment describes a range that is not empty.
+type dataSegment struct {
+	length, key uint32
+	address     uint64
 }
 
-func (s *segment) setEndOfList() { s.set(endOfListKey, 0) }
+func (s *dataSegment) set(sge *work.SGE) {
+	s.length = bits.ReverseBytes32(sge.Len & lengthMask)
+	s.key = bits.ReverseBytes32(sge.Key)
+	s.address = bits.ReverseBytes64(sge.Addr)
+}
 
 // inlineSegments returns the room for length bytes of inline data.
 func inlineSegments(length uint32) uint32 {
@@ -96,16 +131,3 @@ func inlineSegments(length uint32) uint32 {
 }
 
 func blocksOf(segments uint32) uint32 { return (segments + segmentsPerBlock - 1) / segmentsPerBlock }
-
-// setList fills a receive's WQE with the ranges that are not empty.
-func setList(wqe []segment, local []work.SGE) {
-	for i := range local {
-		if local[i].Len != 0 {
-			wqe[0].setData(&local[i])
-			wqe = wqe[1:]
-		}
-	}
-	if len(wqe) > 0 {
-		wqe[0].setEndOfList()
-	}
-}

@@ -13,8 +13,8 @@ import (
 // skipTo puts a new queue pair where it would be after so many one-block requests.
 func (q *testQP) skipTo(count uint32) {
 	q.sendRing.head, q.fetched, q.sends.Posted, q.sends.Retired = count, count, count, count
-	for i := range q.sends.Records {
-		q.sends.Records[i].Seq = count
+	for slot := range q.sends.SlotMask + 1 {
+		q.sends.Record(slot).Seq = count
 	}
 	be.PutUint32(q.words[4:], count&0xffff)
 }
@@ -25,7 +25,7 @@ func TestEveryKindOfSendCrossesTheCounterWrap(t *testing.T) {
 	quiet := short
 	quiet.Flags = work.Unsignaled
 	for name, batch := range map[string][]work.Send{
-		"short":       {short},
+		"one":         {short},
 		"batch":       {short, short, short},
 		"unsignalled": {quiet, quiet, short},
 		"inline":      {{Inline: make([]byte, 200)}},

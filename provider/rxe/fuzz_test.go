@@ -108,7 +108,7 @@ func openDetached(t *testing.T) (device provider.Context, file *detachedFile, pd
 	expect.OK(t, err)
 	file = &detachedFile{File: k.File}
 	k.File = file
-	device, err = Open(k)
+	device, err = Driver.Open(k)
 	expect.OK(t, err)
 	pd, err = device.AllocPD()
 	expect.OK(t, err)
@@ -132,7 +132,7 @@ func newCorruptible(t *testing.T) *corruptible {
 	c.queues = append(c.queues, receiver(srq.(*SRQ).PostRecv, true))
 	for _, shared := range []provider.SRQ{nil, srq} {
 		made, err := device.NewQP(provider.QPSpec{PD: pd, SendCQ: cq, RecvCQ: cq, SRQ: shared, Recv: rules, Send: provider.SendRules{
-			Depth: fuzzDepth, MaxSGE: 2, MaxInline: 48, MaxMessage: 100, Ops: provider.Ops(work.OpSend, work.OpSendImm), Transport: abi.QPTRC,
+			Depth: fuzzDepth, MaxSGE: 2, MaxInline: 48, MaxMessage: 100, Ops: provider.Ops(work.OpSend, work.OpSendImm), Service: provider.InfiniBand(0)[provider.RC],
 		}})
 		expect.OK(t, err)
 		qp := made.(*QP)

@@ -1,6 +1,7 @@
 package rxe
 
 import (
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/pureverbs/pureverbs/abi"
@@ -12,131 +13,150 @@ import (
 // Poll moves completions from the ring to dst. It reads the kernel's index and
 // publishes its own once, not once for each entry.
 //
-// Its two loops are the short path, for the successes of one queue that lead the
-// ring. They do what completeSend and completeRecv would.
+// Its loop takes the successes of all queue pairs' own queues, and like PostSend's makes no call.
 func (q *CQ) Poll(dst []work.Completion) (int, error) {
 	r := &q.ring
-	index, end := r.index, memorder.LoadAcquire(&r.header.ProducerIndex)
+	index, end := r.index, atomic.LoadUint32(&r.header.ProducerIndex)
 	if index == end || len(dst) == 0 {
 		return 0, nil
 	}
-	memorder.Polled()
-	wc, c, qp := (*abi.WC)(r.slot(index)), &dst[0], q.recent
 	if end > r.mask {
-		return q.pollRest(dst, 0)
+		return 0, provider.Corrupt("the producer index is out of range", uint64(end))
 	}
-	if wc.WRID>>tagIndexShift != qp.tagIndex.Load() {
-		if qp = q.context.qps.Get(uint32(wc.WRID >> tagIndexShift)); qp == nil || wc.WRID&tagKindMask == tagShared {
-			return q.pollRest(dst, 0)
-		}
-		q.recent = qp
-	}
-	n := 0
-	if wc.WRID == qp.recvTag {
-		ledger := &qp.recvs
-		retired, posted := ledger.Retired, memorder.LoadAcquire(&ledger.Posted)
-		for retired != posted && wc.WRID == qp.recvTag && wc.Status|wc.SrcQP|wc.WCFlags&(abi.WCWithImm|abi.WCWithInv) == 0 {
-			*c = work.Completion{}
-			c.ID = *ledger.ID(retired)
-			c.Len = wc.ByteLen
-			c.QPN, c.Op = wc.QPNum, work.OpRecv
-			retired, index, n = retired+1, (index+1)&r.mask, n+1
-			if index == end || n == len(dst) {
-				memorder.StoreRelease(&ledger.Retired, retired)
-				r.consume(index)
-				return n, nil
+	memorder.Polled()
+	c, left := unsafe.SliceData(dst), min(int((end-index)&r.mask), len(dst))
+	count := left
+	for {
+		wc, qp := (*abi.WC)(unsafe.Add(r.slots, uintptr(index)*r.stride)), q.recent
+		if wc.WRID>>tagSharedShift != qp.tag.Load() {
+			qp = q.context.qps.Get(uint(wc.WRID >> tagIndexShift))
+			if qp == nil || wc.WRID&tagShared != 0 {
+				break
 			}
-			wc, c = (*abi.WC)(unsafe.Add(r.slots, uintptr(index)*r.stride)), (*work.Completion)(unsafe.Add(unsafe.Pointer(c), unsafe.Sizeof(*c)))
+			q.recent = qp
 		}
-		memorder.StoreRelease(&ledger.Retired, retired)
-	} else if !qp.hasFetched.Load() {
-		ledger := &qp.sends
-		for wc.WRID-qp.sendTag < uint64(len(ledger.Records)) && wc.Status == abi.WCStatusSuccess {
-			record, posted := ledger.Record(uint32(wc.WRID)), memorder.LoadAcquire(&ledger.Posted)
-			if posted-record.Seq >= posted-ledger.Retired {
+		if wc.Status != abi.WCStatusSuccess {
+			break
+		}
+		if tag := wc.WRID; tag&tagRecv == 0 {
+			record, posted := qp.sends.Record(uint32(tag)), atomic.LoadUint32(&qp.sends.Posted)
+			if posted-record.Seq >= posted-qp.sends.Retired || qp.hasFetched.Load() && (qp.misanswered || qp.firstUnanswered(record.Seq) != nil) {
 				break
 			}
 			*c = work.Completion{}
-			c.ID = record.ID
-			c.Len = record.Len
-			c.Op = record.Op
-			c.QPN = wc.QPNum
-			ledger.Retire(record)
-			index, n = (index+1)&r.mask, n+1
-			if index == end || n == len(dst) {
-				r.consume(index)
-				return n, nil
+			c.ID, c.Len, c.Op, c.QPN = record.ID, record.Len, record.Op, wc.QPNum
+			memorder.StoreRelease(&qp.sends.Retired, record.Seq)
+		} else {
+			seq, posted := qp.recvs.Retired, atomic.LoadUint32(&qp.recvs.Posted)
+			if seq == posted {
+				break
 			}
-			wc, c = (*abi.WC)(unsafe.Add(r.slots, uintptr(index)*r.stride)), (*work.Completion)(unsafe.Add(unsafe.Pointer(c), unsafe.Sizeof(*c)))
+			for {
+				*c = work.Completion{}
+				c.Op, c.Len, c.QPN, c.ID = work.OpRecv, wc.ByteLen, wc.QPNum, *qp.recvs.ID(seq)
+				if wc.SrcQP|wc.WCFlags&(abi.WCWithImm|abi.WCWithInv) != 0 {
+					describeRecv(wc, c)
+				}
+				seq++
+				if left == 1 {
+					break
+				}
+				next := (index + 1) & r.mask
+				wc = (*abi.WC)(unsafe.Add(r.slots, uintptr(next)*r.stride))
+				if seq == posted || wc.WRID != tag || wc.Status != abi.WCStatusSuccess {
+					break
+				}
+				index, left, c = next, left-1, provider.Next(c)
+			}
+			memorder.StoreRelease(&qp.recvs.Retired, seq)
 		}
+		index, left = (index+1)&r.mask, left-1
+		if left == 0 {
+			r.consume(index)
+			return count, nil
+		}
+		c = provider.Next(c)
 	}
 	r.index = index
-	return q.pollRest(dst[:len(dst):len(dst)], n) // the capacity need not be kept
+	return q.pollOn(unsafe.Slice(c, len(dst)-count+left), count-left, end)
 }
 
-// pollRest takes any kind of entry, after the n that the short path has put in dst.
-func (q *CQ) pollRest(dst []work.Completion, n int) (_ int, err error) {
-	r := &q.ring
-	index, end := r.index, memorder.LoadAcquire(&r.header.ProducerIndex)
-	if end > r.mask {
-		return n, provider.Corrupt("the producer index is out of range", uint64(end))
-	}
-	for index != end && n < len(dst) {
-		wc, c := (*abi.WC)(r.slot(index)), &dst[n]
-		*c = work.Completion{QPN: wc.QPNum, Status: work.Status(wc.Status)}
-		var known, ahead bool
-		if wc.WRID&tagKindMask == tagSend {
-			known, ahead = q.completeSend(wc, c)
-		} else {
-			known = q.completeRecv(wc, c)
-		}
-		if !known {
-			err = provider.Corrupt("a completion matches no request", wc.WRID)
+// pollOn goes on with takeOther, after n completions, into rest.
+func (q *CQ) pollOn(rest []work.Completion, n int, end uint32) (_ int, err error) {
+	for len(rest) > 0 && q.ring.index != end {
+		if err = q.takeOther(&rest[0]); err != nil {
 			break
 		}
-		if !ahead {
-			index = (index + 1) & r.mask
+		if rest[0].Status == work.StatusSuccess || q.reportFailure(&rest[0]) {
+			rest, n = rest[1:], n+1
 		}
-		if c.Status != work.StatusSuccess {
-			if c.Op == provider.OpMarker {
-				continue
-			}
-			q.failed(*c)
-		}
-		n++
 	}
-	r.consume(index)
+	q.ring.consume(q.ring.index)
 	return n, err
 }
 
-// completeSend may complete an unsignalled request ahead of wc's, and then leaves wc for the next call.
-func (q *CQ) completeSend(wc *abi.WC, c *work.Completion) (known, ahead bool) {
-	qp := q.context.qps.Get(uint32(wc.WRID >> tagIndexShift))
-	if qp == nil {
-		return false, false
+// takeOther retires the request of the next entry, which may have failed or be of an SRQ, or finds that it is corrupt.
+func (q *CQ) takeOther(c *work.Completion) error {
+	r := &q.ring
+	wc := (*abi.WC)(r.slot(r.index))
+	*c = work.Completion{QPN: wc.QPNum, Op: work.OpRecv, Status: work.Status(wc.Status)}
+	var known, ahead bool
+	switch qp, srq := q.context.qps.Get(uint(wc.WRID>>tagIndexShift)), q.context.srqs.Get(uint(wc.WRID>>tagIndexShift)); {
+	case wc.WRID&tagShared != 0:
+		known = srq != nil && srq.retire(uint32(wc.WRID), c)
+	case qp == nil:
+	case wc.WRID&tagRecv == 0:
+		known, ahead = qp.completeSend(uint32(wc.WRID), c)
+	case qp.recvs.AnyPending():
+		known, c.ID = true, qp.recvs.Retire()
 	}
-	record := qp.sends.Find(uint32(wc.WRID))
-	if record == nil {
+	if !known {
+		return provider.Corrupt("a completion matches no request", wc.WRID)
+	}
+	if c.Op == work.OpRecv && c.Status == work.StatusSuccess {
+		c.Len = wc.ByteLen
+		describeRecv(wc, c)
+	}
+	if !ahead {
+		r.index = (r.index + 1) & r.mask
+	}
+	return nil
+}
+
+// reportFailure reports whether the program is to see c.
+func (q *CQ) reportFailure(c *work.Completion) bool {
+	if c.Op == provider.OpMarker {
+		return false
+	}
+	q.failed(*c)
+	return true
+}
+
+// completeSend retires the request in slot. If an unsignalled one before it is unanswered,
+// that completes ahead of it, and the entry is for the next call.
+func (q *QP) completeSend(slot uint32, c *work.Completion) (known, ahead bool) {
+	record := q.sends.Record(slot)
+	if !q.sends.IsPending(record) {
 		return false, false
 	}
 	lastSuccess := record.Seq
 	if c.Status != work.StatusSuccess {
 		lastSuccess--
 	}
-	if qp.misanswered {
+	if q.misanswered {
 		c.Status = work.StatusFlushed
-	} else if unanswered := qp.firstUnanswered(lastSuccess); unanswered != nil {
+	} else if unanswered := q.firstUnanswered(lastSuccess); unanswered != nil {
 		record, ahead = unanswered, unanswered != record
-		c.Status, qp.misanswered = work.StatusBadResponse, true
+		c.Status, q.misanswered = work.StatusBadResponse, true
 	}
 	c.ID, c.Op = record.ID, record.Op
 	switch c.Status {
 	case work.StatusSuccess:
 		c.Len = record.Len
 	case work.StatusFlushed:
-		c.Status = qp.trueStatus(record.Seq)
+		c.Status = q.trueStatus(record.Seq)
 	}
-	qp.sends.Retire(record)
+	q.sends.Retire(record)
 	return true, ahead
 }
 
@@ -151,28 +171,17 @@ func (q *QP) trueStatus(seq uint32) work.Status {
 	return work.StatusFlushed
 }
 
-func (q *CQ) completeRecv(wc *abi.WC, c *work.Completion) (known bool) {
-	index := uint32(wc.WRID >> tagIndexShift)
-	if wc.WRID&tagKindMask == tagRecv {
-		if qp := q.context.qps.Get(index); qp != nil {
-			c.ID, known = qp.recvs.Retire()
-		}
-	} else if srq := q.context.srqs.Get(index); srq != nil {
-		c.ID, known = srq.retire(uint32(wc.WRID))
+// describeRecv adds what a successful receive has beyond its length.
+func describeRecv(wc *abi.WC, c *work.Completion) {
+	if wc.SrcQP != 0 { // the kernel claims a header on every transport; only datagrams have a source
+		c.SourceQPN, c.HasHeader = wc.SrcQP, true
 	}
-	c.Op = work.OpRecv
-	if c.Status != work.StatusSuccess {
-		return known
-	}
-	if wc.Opcode == abi.WCRecvRDMAWithImm {
-		c.Op = work.OpRecvWrite
-	}
-	// The kernel claims a header on every transport; only datagrams have a source.
-	c.Len, c.SourceQPN, c.HasHeader = wc.ByteLen, wc.SrcQP, wc.SrcQP != 0
 	if wc.WCFlags&abi.WCWithImm != 0 {
 		c.Imm, c.HasImm = wc.ImmData.Host(), true
+		if wc.Opcode == abi.WCRecvRDMAWithImm {
+			c.Op = work.OpRecvWrite
+		}
 	} else if wc.WCFlags&abi.WCWithInv != 0 {
-		c.Invalidated = *wc.InvalidateRKey()
+		c.Invalidated = uint32(wc.ImmData)
 	}
-	return known
 }

@@ -12,54 +12,50 @@ import (
 // PostRecv writes requests into the ring up to the first that is refused. The
 // kernel looks there when a message arrives, so there is no doorbell.
 //
-// Like PostSend, it takes requests with one SGE without a call.
+// Like PostSend, it tests the rules as it goes.
 func (q *QP) PostRecv(reqs []work.Recv) (int, error) {
 	ledger, ring := &q.recvs, &q.recvRing
-	seq, index := ledger.Posted, ring.index
-	if room := ledger.Depth - (seq - memorder.LoadAcquire(&ledger.Retired)); uint(len(reqs)) > uint(room) || ledger.MaxSGE == 0 {
-		return q.postRecvRest(reqs, 0)
+	seq := ledger.Posted
+	end := seq + ledger.Fit(len(reqs))
+	if seq == end {
+		return q.stopRecvs(reqs[:len(reqs):len(reqs)], seq)
 	}
-	for i := range reqs {
-		r := &reqs[i]
-		if len(r.Local) != 1 || r.Local[0].Len <= ledger.MinLen || r.Local[0].Len > provider.MaxMessage {
-			ring.index = index
-			return q.postRecvRest(reqs, i)
+	for r := unsafe.SliceData(reqs); ; r = provider.Next(r) {
+		wqe, count, length := (*abi.RxeRecvWQE)(ring.slot(q.firstRecvIndex+seq)), uint32(0), uint64(0)
+		if len(r.Local) == 1 && r.Local[0].Len != 0 {
+			count, length = 1, uint64(r.Local[0].Len)
+			putSGE(unsafe.Add(unsafe.Pointer(wqe), recvWQESize), &r.Local[0])
+		} else if len(r.Local) != 0 {
+			if uint(len(r.Local)) > uint(ledger.MaxSGE) {
+				break
+			}
+			count, length = putList(unsafe.Add(unsafe.Pointer(wqe), recvWQESize), r.Local)
 		}
-		wqe, sge := (*abi.RxeRecvWQE)(ring.slot(index)), &r.Local[0]
-		wqe.WRID = q.recvTag
-		wqe.DMA.CurSGE, wqe.DMA.NumSGE, wqe.DMA.SGEOffset = 0, 1, 0
-		setLength(&wqe.DMA, uint64(sge.Len))
-		putSGE(unsafe.Add(unsafe.Pointer(wqe), recvWQESize), sge)
-		*ledger.ID(seq) = r.ID
-		seq, index = seq+1, index+1
-	}
-	ledger.Publish(seq)
-	ring.index = index
-	ring.produce(index)
-	return len(reqs), nil
-}
-
-// postRecvRest posts any kind of request, after the posted ones that the short path has written.
-func (q *QP) postRecvRest(reqs []work.Recv, posted int) (_ int, err error) {
-	seq := q.recvs.Posted + uint32(posted)
-	for ; posted < len(reqs); posted++ {
-		var length uint32
-		if length, err = q.recvs.Admit(&reqs[posted], seq+1); err != nil {
+		if length > provider.MaxMessage || uint32(length) < ledger.MinLen {
 			break
 		}
-		q.recvRing.putRecv(q.recvTag, reqs[posted].Local, length)
+		setRecv(wqe, q.recvTag, count, length)
+		*ledger.ID(seq) = r.ID
 		seq++
+		if seq == end {
+			if uint(seq-ledger.Posted) != uint(len(reqs)) {
+				break
+			}
+			memorder.StoreRelease(&ledger.Posted, seq)
+			ring.produce(q.firstRecvIndex + seq)
+			return len(reqs), nil
+		}
 	}
+	return q.stopRecvs(reqs[:len(reqs):len(reqs)], seq)
+}
+
+// stopRecvs ends a post that is empty or has met a refused request, with seq requests in the ledger.
+func (q *QP) stopRecvs(reqs []work.Recv, seq uint32) (int, error) {
+	posted := int(seq - q.recvs.Posted)
 	q.recvs.Publish(seq)
-	q.recvRing.publishRecvs()
-	return posted, err
+	q.recvRing.produce(q.firstRecvIndex + seq)
+	if posted == len(reqs) {
+		return posted, nil
+	}
+	return posted, q.recvs.Refusal(&reqs[posted])
 }
-
-func (r *ring) putRecv(tag uint64, local []work.SGE, length uint32) {
-	wqe := (*abi.RxeRecvWQE)(r.slot(r.index))
-	wqe.WRID = tag
-	wqe.DMA = abi.RxeDMAInfo{Length: length, Resid: length, NumSGE: putSGEs(unsafe.Add(unsafe.Pointer(wqe), recvWQESize), local)}
-	r.index++
-}
-
-func (r *ring) publishRecvs() { r.produce(r.index) }

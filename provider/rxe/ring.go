@@ -18,8 +18,7 @@ type ring struct {
 	slots  unsafe.Pointer
 	mask   uint32
 	stride uintptr
-	// index is the one that we own: the producer's of a receive queue, the consumer's of a CQ.
-	// A send queue's follows from its ledger.
+	// index is the consumer's, of a CQ. The producer's of another queue follows from its ledger.
 	index  uint32
 	memory []byte
 }
@@ -102,9 +101,9 @@ const (
 	tagRecv
 	tagShared
 
-	tagKindShift  = 32
-	tagKindMask   = 3 << tagKindShift
-	tagIndexShift = 34
+	tagKindShift   = 32
+	tagSharedShift = 33
+	tagIndexShift  = 34
 )
 
 // newTag returns the tag of slot 0 in a queue. index is that of its QP or SRQ.

@@ -27,13 +27,15 @@ const (
 )
 
 type context struct {
-	kernel *kernel.Context
-	qps    provider.Table[QP]
-	srqs   provider.Table[SRQ]
+	provider.Defaults
+	qps  provider.Table[QP]
+	srqs provider.Table[SRQ]
 }
 
-// Open starts a user context on an open rxe device.
-func Open(k *kernel.Context) (provider.Context, error) {
+// Driver is the provider's entry in the list of package uverbs.
+var Driver = provider.Driver{ID: abi.DriverRxe, Name: "rxe", Open: open}
+
+func open(k *kernel.Context) (provider.Context, error) {
 	if version := k.Device.DriverABI; version < minDriverABI || version > maxDriverABI {
 		return nil, fault.Unsupported("the rxe driver speaks version %d of its interface, and this release only %d to %d; upgrade pureverbs",
 			version, minDriverABI, maxDriverABI)
@@ -44,7 +46,7 @@ func Open(k *kernel.Context) (provider.Context, error) {
 	if err := checkAge(k); err != nil {
 		return nil, err
 	}
-	return &context{kernel: k}, nil
+	return &context{Defaults: provider.Defaults{Kernel: k}}, nil
 }
 
 // checkAge refuses the old drivers, which have the same rings and interface version,
@@ -62,14 +64,17 @@ func checkAge(k *kernel.Context) error {
 }
 
 func (c *context) Caps() provider.Caps {
-	linux := c.kernel.Device.Linux
-	series := kernel.Release{Major: linux.Major, Minor: linux.Minor}
 	caps := provider.Caps{
-		MaxInline: maxInline, SpareSlots: spareSlots, SRQResize: true, Pause: true, Software: true,
-		// These are the releases that are known for it. Others are left to answer for themselves.
-		FlatPageList: series == kernel.Release{Major: 6, Minor: 12} && linux.Patch >= 122 || series == kernel.Release{Major: 7, Minor: 3},
+		Services: provider.InfiniBand(provider.AllOps), MaxInline: maxInline, SpareSlots: spareSlots,
+		MaxMessage: provider.MaxMessage, // Linux 6.1 states 8 MiB, and has no such limit
+		// It drops packets whenever its host is busy, and each loss stalls it for one timeout.
+		AckTimeout: 4096 * time.Nanosecond << 16, Retries: 6,
+		SRQResize: true, Pause: true, SilentRemoval: true, Software: true,
 	}
-	if c.kernel.System == kernel.Host() {
+	unreliable := caps.Services[provider.UC]
+	unreliable.Ops &^= provider.WindowOps // the kernel cannot invalidate a window there
+	caps.Services[provider.UC] = unreliable
+	if c.Kernel.System == kernel.Host() {
 		// If a late acknowledgement comes between two packets of a response, Linux 6.12 warns,
 		// fails the queue pair, and reports the partial read as a success.
 		caps.MaxRead = func(mtu int) int { return mtu }
@@ -78,24 +83,13 @@ func (c *context) Caps() provider.Caps {
 	return caps
 }
 
-func (c *context) AllocPD() (provider.PD, error) {
-	handle, err := c.kernel.AllocPD(kernel.DriverData{})
-	return provider.PD{Handle: handle}, err
-}
-
 // NewAH returns a vector that starts with the kernel's number for the handle.
 func (c *context) NewAH(spec provider.AHSpec) (uint32, provider.Vector, error) {
 	var (
 		resp   abi.RxeCreateAHResp
 		vector provider.Vector
 	)
-	handle, err := c.kernel.CreateAH(spec.PD.Handle, spec.Attr, kernel.DriverData{Out: kernel.Bytes(&resp)})
+	handle, err := c.Kernel.CreateAH(spec.PD.Handle, spec.Attr, kernel.DriverData{Out: kernel.Bytes(&resp)})
 	binary.NativeEndian.PutUint32(vector[:], resp.AHNum)
 	return handle, vector, err
 }
-
-func (*context) Time(uint64) (time.Time, error) {
-	return time.Time{}, fault.Unsupported("rxe has no clock")
-}
-
-func (*context) Close() error { return nil }

@@ -3,6 +3,9 @@ package rxe
 import (
 	"errors"
 	"runtime"
+	"unsafe"
+
+	"golang.org/x/sys/cpu"
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
@@ -14,80 +17,78 @@ import (
 
 // An SRQ is a shared receive queue. Its requests complete in any order.
 type SRQ struct {
-	ring    ring
-	rules   provider.RecvRules
-	context *context
-	index   uint32
-	handle  uint32
+	ring ring
+	// firstIndex is where the first request would have gone, if the ring had never been resized.
+	firstIndex uint32
+	context    *context
+	index      uint32
+	handle     uint32
 
-	lock    spin.Lock // guards the rest against pollers
-	records []sharedRecord
-	free    []uint32
-}
+	_      cpu.CacheLinePad
+	ledger provider.UnorderedRecvs
 
-type sharedRecord struct {
-	id      uint64
-	pending bool
+	_          cpu.CacheLinePad
+	retireLock spin.Lock // guards the ledger's retiring against other CQs' pollers, and against Resize
 }
 
 func (c *context) NewSRQ(spec provider.SRQSpec) (provider.SRQ, error) {
 	var driver abi.RxeCreateSRQResp
 	in := abi.CreateSRQ{UserHandle: spec.UserHandle, PDHandle: spec.PD.Handle, MaxWR: spec.Rules.Depth, MaxSGE: spec.Rules.MaxSGE}
-	resp, err := c.kernel.CreateSRQ(in, kernel.DriverData{Out: kernel.Bytes(&driver)})
+	resp, err := c.Kernel.CreateSRQ(in, kernel.DriverData{Out: kernel.Bytes(&driver)})
 	if err != nil {
 		return nil, err
 	}
-	s := &SRQ{rules: spec.Rules, context: c, handle: resp.SRQHandle}
+	s := &SRQ{context: c, handle: resp.SRQHandle}
+	s.ledger.Init(spec.Rules, spec.Rules.Depth, provider.Tags{})
 	s.index = c.srqs.Add(s)
-	if s.ring, err = mapRing(c.kernel.File, driver.MI, in.MaxWR, s.wqeSize()); err != nil {
+	if s.ring, err = mapRing(c.Kernel.File, driver.MI, in.MaxWR, s.wqeSize()); err != nil {
 		return nil, errors.Join(err, s.Destroy(), s.Free())
 	}
-	s.growRecords()
 	return s, nil
 }
 
-func (s *SRQ) wqeSize() uintptr { return recvWQESize + uintptr(s.rules.MaxSGE)*sgeSize }
-
-func (s *SRQ) growRecords() {
-	for slot := uint32(len(s.records)); slot < s.rules.Depth; slot++ {
-		s.records, s.free = append(s.records, sharedRecord{}), append(s.free, slot)
-	}
-}
-
-func (s *SRQ) pending() uint32 { return uint32(len(s.records) - len(s.free)) }
+func (s *SRQ) wqeSize() uintptr { return recvWQESize + uintptr(s.ledger.MaxSGE)*sgeSize }
 
 // PostRecv writes requests into the ring up to the first that is refused.
-func (s *SRQ) PostRecv(reqs []work.Recv) (posted int, err error) {
-	s.lock.Lock()
-	for ; posted < len(reqs); posted++ {
-		r := &reqs[posted]
-		var length uint32
-		if length, err = s.rules.Check(r); err != nil {
+func (s *SRQ) PostRecv(reqs []work.Recv) (int, error) {
+	ledger := &s.ledger
+	seq := ledger.Posted
+	for i := range reqs[:ledger.Fit(len(reqs))] {
+		r, wqe := &reqs[i], s.ring.slot(s.firstIndex+seq)
+		count, length := uint32(0), uint64(0)
+		if len(r.Local) != 0 {
+			if uint(len(r.Local)) > uint(ledger.MaxSGE) {
+				break
+			}
+			count, length = putList(unsafe.Add(wqe, recvWQESize), r.Local)
+		}
+		if length > provider.MaxMessage {
 			break
 		}
-		if s.pending() >= s.rules.Depth {
-			err = provider.ErrSRQFull
-			break
-		}
-		slot := s.free[len(s.free)-1]
-		s.free, s.records[slot] = s.free[:len(s.free)-1], sharedRecord{id: r.ID, pending: true}
-		s.ring.putRecv(newTag(tagShared, s.index)|uint64(slot), r.Local, length)
+		slot := ledger.Tag(seq)
+		setRecv((*abi.RxeRecvWQE)(wqe), newTag(tagShared, s.index)|uint64(slot), count, length)
+		ledger.Record(slot, r.ID)
+		seq++
 	}
-	s.lock.Unlock()
-	s.ring.publishRecvs()
-	return posted, err
+	posted := int(seq - ledger.Posted)
+	ledger.Publish(seq)
+	s.ring.produce(s.firstIndex + seq)
+	if posted < len(reqs) {
+		return posted, ledger.Refusal(&reqs[posted])
+	}
+	return posted, nil
 }
 
-// retire returns the ID of the request in slot and frees the slot, or false if none is pending there.
-func (s *SRQ) retire(slot uint32) (uint64, bool) {
-	var record sharedRecord
-	s.lock.Lock()
-	if uint(slot) < uint(len(s.records)) && s.records[slot].pending {
-		record, s.records[slot] = s.records[slot], sharedRecord{}
-		s.free = append(s.free, slot)
+// retire frees a slot and puts its request's ID in c, or returns false if none is pending there.
+func (s *SRQ) retire(number uint32, c *work.Completion) bool {
+	s.retireLock.Lock()
+	slot := s.ledger.Find(number)
+	if slot != nil {
+		c.ID = slot.ID
+		s.ledger.Retire(slot)
 	}
-	s.lock.Unlock()
-	return record.id, record.pending
+	s.retireLock.Unlock()
+	return slot != nil
 }
 
 // SetLimit arms the limit event.
@@ -98,24 +99,20 @@ func (s *SRQ) SetLimit(limit int) error {
 
 // Resize moves the pending requests to a ring of another size.
 func (s *SRQ) Resize(depth int) error {
-	s.lock.Lock()
-	pending := s.pending()
-	s.lock.Unlock()
-	if uint32(depth) < pending {
+	if pending := s.ledger.Pending(); uint32(depth) < pending {
 		return fault.Invalid("%d receives are pending, more than the new depth of %d; poll some first", pending, depth)
 	}
 	info, err := s.modify(abi.ModifySRQ{AttrMask: abi.SRQAttrMaxWR, MaxWR: uint32(depth)})
 	if err == nil {
-		err = s.ring.replace(s.context.kernel.File, info, uint32(depth), s.wqeSize())
+		err = s.ring.replace(s.context.Kernel.File, info, uint32(depth), s.wqeSize())
 	}
 	if err != nil {
 		return err
 	}
-	s.ring.index = s.ring.header.ProducerIndex
-	s.lock.Lock()
-	s.rules.Depth = uint32(depth)
-	s.growRecords()
-	s.lock.Unlock()
+	s.firstIndex = s.ring.header.ProducerIndex - s.ledger.Posted
+	s.retireLock.Lock()
+	s.ledger.Resize(uint32(depth))
+	s.retireLock.Unlock()
 	return nil
 }
 
@@ -129,7 +126,7 @@ func (s *SRQ) modify(in abi.ModifySRQ) (abi.MMInfo, error) {
 	defer pin.Unpin()
 	in.SRQHandle = s.handle
 	driver := abi.RxeModifySRQCmd{MmapInfoAddr: kernel.Address(kernel.Bytes(&info))}
-	err := s.context.kernel.ModifySRQ(in, kernel.DriverData{In: kernel.Bytes(&driver)}, kernel.Bytes(&info))
+	err := s.context.Kernel.ModifySRQ(in, kernel.DriverData{In: kernel.Bytes(&driver)}, kernel.Bytes(&info))
 	return info, err
 }
 
@@ -137,10 +134,10 @@ func (s *SRQ) modify(in abi.ModifySRQ) (abi.MMInfo, error) {
 func (s *SRQ) Handle() uint32 { return s.handle }
 
 // Destroy destroys the kernel's queue.
-func (s *SRQ) Destroy() error { return s.context.kernel.DestroySRQ(s.handle) }
+func (s *SRQ) Destroy() error { return s.context.Kernel.DestroySRQ(s.handle) }
 
 // Free unmaps the ring.
 func (s *SRQ) Free() error {
 	s.context.srqs.Remove(s.index)
-	return s.ring.unmap(s.context.kernel.File)
+	return s.ring.unmap(s.context.Kernel.File)
 }

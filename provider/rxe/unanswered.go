@@ -1,8 +1,9 @@
 package rxe
 
 import (
+	"sync/atomic"
+
 	"github.com/pureverbs/pureverbs/abi"
-	"github.com/pureverbs/pureverbs/internal/memorder"
 	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -14,15 +15,19 @@ func fetches(op work.Op) bool {
 	return op == work.OpRead || op == work.OpFetchAdd || op == work.OpCompareSwap
 }
 
+func (q *QP) noteFetch() {
+	if !q.hasFetched.Load() {
+		q.hasFetched.Store(true)
+	}
+}
+
+// FoundFailure reports whether c may be of such a request.
+func (*QP) FoundFailure(c *work.Completion) bool { return c.Status == work.StatusBadResponse }
+
 // firstUnanswered returns the oldest such request among the pending ones up to number last, or nil.
 func (q *QP) firstUnanswered(last uint32) *provider.SendRecord {
-	if !q.hasFetched.Load() {
-		return nil
-	}
 	for seq := q.sends.Retired; seq != last; seq++ {
-		record := q.sends.Record(seq & uint32(len(q.sends.Records)-1))
-		wqe := (*abi.RxeSendWQE)(q.sendRing.slot(q.firstIndex + seq))
-		if fetches(record.Op) && memorder.LoadAcquire(&wqe.DMA.Resid) != 0 {
+		if record := q.sends.Record(seq); fetches(record.Op) && atomic.LoadUint32(&(*abi.RxeSendWQE)(q.sendRing.slot(q.firstIndex+seq)).DMA.Resid) != 0 {
 			return record
 		}
 	}

@@ -33,7 +33,7 @@ func TestSuccessWithoutAnAnswerIsAFailure(t *testing.T) {
 	} {
 		device, file, pd, cq := openDetached(t)
 		made, err := device.NewQP(provider.QPSpec{PD: pd, SendCQ: cq, RecvCQ: cq, Recv: provider.RecvRules{Depth: 1, MaxSGE: 1}, Send: provider.SendRules{
-			Depth: 4, MaxSGE: 1, MaxMessage: 8, Ops: provider.Ops(work.OpSend, work.OpSendImm, work.OpWrite, work.OpWriteImm, work.OpRead, c.op), Transport: abi.QPTRC,
+			Depth: 4, MaxSGE: 1, MaxMessage: 8, Ops: provider.Ops(work.OpSend, work.OpSendImm, work.OpWrite, work.OpWriteImm, work.OpRead, c.op), Service: provider.InfiniBand(0)[provider.RC],
 		}})
 		expect.OK(t, err)
 		qp, kernel := made.(*QP), &corruptible{file: file, cq: cq}

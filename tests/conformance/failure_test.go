@@ -236,7 +236,7 @@ func TestVanishedPeerIsExplained(t *testing.T) {
 
 func TestLatePeerIsRetried(t *testing.T) {
 	a, b := newEnds(t, uverbs.QPConfig{})
-	expect.OK(t, a.qp.Connect(b.qp.Endpoint(), uverbs.ConnectConfig{}))
+	expect.OK(t, a.qp.Connect(b.qp.Endpoint(), uverbs.ConnectConfig{AckTimeout: 200 * time.Millisecond})) // an adapter's default is ten times that
 	a.post(a.writeTo(b))
 	expect.OK(t, b.qp.Connect(a.qp.Endpoint(), uverbs.ConnectConfig{}))
 	a.expect(0, work.OpWrite)

@@ -10,8 +10,10 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/abi"
+	"github.com/pureverbs/pureverbs/internal/bridge"
 	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/internal/testbed"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
@@ -297,4 +299,12 @@ func inBackground(f func() error) (result func() error) {
 // waiter starts a Wait that is expected to fail.
 func (e *end) waiter() (result func() error) {
 	return inBackground(func() error { return failure(e.cq.Wait(e.ctx, make([]work.Completion, 1))) })
+}
+
+// isSoftware reports whether the device runs on the host's CPU, with no adapter or wire.
+func isSoftware(node *testbed.Node) bool { return node.Device.Info().PCI == "" }
+
+// capsOf returns what the device's provider states beyond Features.
+func capsOf(node *testbed.Node) *provider.Caps {
+	return bridge.Get[uverbs.Device, uverbs.PD, uverbs.CQ, uverbs.QP]().Caps(node.Device)
 }

@@ -196,7 +196,7 @@ func TestInvalidatingAnUnboundWindowFailsInProcess(t *testing.T) {
 
 func TestRxeHasNoWindowsOnUC(t *testing.T) {
 	e := newEnd(t, testbed.InProcess(t, 1)[0], uverbs.QPConfig{})
-	expect.Error(t, failure(e.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UC, SendCQ: e.cq, Windows: true})), uverbs.ErrUnsupported, "cannot invalidate", "use RC")
+	expect.Error(t, failure(e.pd.NewQP(uverbs.QPConfig{Transport: uverbs.UC, SendCQ: e.cq, Windows: true})), uverbs.ErrUnsupported, "cannot use windows", "use RC")
 }
 
 // Until its failure is polled, a second bind looks as if it had moved the window.

@@ -64,7 +64,8 @@ func TestEveryTransitionKeepsItsAttributes(t *testing.T) {
 func TestZeroConfigsAreSound(t *testing.T) {
 	a, b := connected(t, uverbs.QPConfig{})
 	got := must(a.qp.Query())(t)
-	if got.RNRDelay >= time.Millisecond || got.Retries == uverbs.RetryForever || got.AckTimeout <= 0 || got.RNRRetries != uverbs.RetryForever {
+	endless := isSoftware(a.Node) && got.Retries == uverbs.RetryForever // an adapter takes it as 7
+	if got.RNRDelay >= time.Millisecond || endless || got.AckTimeout <= 0 || got.RNRRetries != uverbs.RetryForever {
 		t.Errorf("default settings %+v", got)
 	}
 	equal(t, "MTU", got.MTU, min(must(a.Device.Port(0))(t).MTU, must(b.Device.Port(0))(t).MTU))

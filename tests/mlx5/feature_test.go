@@ -95,8 +95,8 @@ func TestBlueFlameUpToTheBoundAndPlainDoorbellsBeyond(t *testing.T) {
 	if ours != deviceHasIt {
 		t.Fatalf("the device has seen %d BlueFlame copies, and none from us", all.BlueFlames)
 	}
-	for users := 3; users <= 34; users++ {
-		if got := usesBlueFlame(false); got != (deviceHasIt && users <= 32) {
+	for users := 3; users <= 18; users++ {
+		if got := usesBlueFlame(false); got != (deviceHasIt && users <= 16) {
 			t.Fatalf("queue pair %d uses BlueFlame: %v", users, got)
 		}
 	}

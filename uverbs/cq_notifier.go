@@ -1,0 +1,105 @@
+package uverbs
+
+import (
+	"io"
+	"time"
+
+	"github.com/pureverbs/pureverbs/abi"
+	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/provider"
+)
+
+// A notifier tells a CQ's reader of completions: one event for each time that it is armed.
+type notifier interface {
+	// arm asks for an event, and acknowledge follows one. Both hold the CQ's lock, while it is not dead.
+	arm(solicitedOnly bool) error
+	acknowledge()
+	// await blocks until the event, or until Close.
+	await() error
+	io.Closer
+}
+
+// openNotifier returns the descriptor for CQSpec.Channel.
+func (q *CQ) openNotifier() (int, error) {
+	d := q.node.device
+	if d.caps.NoInterrupts {
+		q.notifier = &pacedPolling{cq: q, armed: make(chan struct{}, 1)}
+		return provider.NoChannel, nil
+	}
+	fd, err := d.kernel.CreateCompChannel()
+	if err != nil {
+		return fd, err
+	}
+	channel, err := d.kernel.File.Events(fd)
+	q.notifier = &interrupts{cq: q, ReadCloser: channel}
+	return fd, err
+}
+
+// interrupts come through a completion channel, on which the reader parks in the netpoller.
+type interrupts struct {
+	io.ReadCloser
+	cq    *CQ
+	event abi.CompEventDesc
+}
+
+func (n *interrupts) arm(solicitedOnly bool) error { return n.cq.queue.Arm(solicitedOnly) }
+func (n *interrupts) acknowledge()                 { n.cq.queue.EventRead() }
+
+func (n *interrupts) await() error {
+	_, err := n.Read(kernel.Bytes(&n.event))
+	return err
+}
+
+// pacedPolling stands in for interrupts. While it is armed, the reader looks at the ring after
+// pauses that double, so a completion is late by about as long as it was waited for, up to a limit.
+type pacedPolling struct {
+	cq    *CQ
+	armed chan struct{}
+}
+
+const (
+	firstPollPause   = 20 * time.Microsecond
+	longestPollPause = time.Millisecond
+)
+
+func (n *pacedPolling) arm(bool) error {
+	select {
+	case n.armed <- struct{}{}:
+	default:
+	}
+	return nil
+}
+
+func (*pacedPolling) acknowledge() {}
+
+func (n *pacedPolling) await() error {
+	if _, open := <-n.armed; !open {
+		return ErrClosed
+	}
+	for pause := firstPollPause; ; pause = min(2*pause, longestPollPause) {
+		time.Sleep(pause)
+		// Whoever arms is a watcher, and arms again after an event. So one for nobody ends the polling.
+		if !n.cq.watched() || n.cq.hasNews() {
+			return nil
+		}
+	}
+}
+
+func (n *pacedPolling) Close() error {
+	close(n.armed)
+	return nil
+}
+
+func (q *CQ) watched() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return len(q.watchers) > 0
+}
+
+// hasNews is ready for a goroutine that is not the queue's poller, and counts an error too.
+func (q *CQ) hasNews() bool {
+	q.gate.lock.Lock()
+	defer q.gate.lock.Unlock()
+	ready, err := q.readyLocked()
+	return ready || err != nil
+}
