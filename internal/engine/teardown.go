@@ -124,7 +124,7 @@ func (c *Conn) tearDown() {
 func (c *Conn) settle(suspicion error) (Handler, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	cause := cmp.Or(c.cause, suspicion, errClosed)
+	cause := c.blameLink(cmp.Or(c.cause, suspicion, errClosed))
 	if c.peerSaidBye && !c.closed {
 		cause = ErrPeerClosed // whatever failed, it failed for that
 	}

@@ -42,7 +42,7 @@ func ManagementHazard(system System, dev Device, number int) error {
 		return nil
 	}
 	if nic, err := system.Interface(port.Ifindex); err == nil && !nic.Up {
-		return fault.Explain(syscall.ENETDOWN, "the link of %s is down; try again when it is up", nic.Name)
+		return fault.Explain(syscall.ENETDOWN, "the link of %s is down; connect when it is up again", nic.Name)
 	}
 	return nil
 }

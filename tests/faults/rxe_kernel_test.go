@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/netip"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -278,7 +279,6 @@ func TestLinkFlapBreaksOnlyTheDeviceThatWentDown(t *testing.T) {
 	for _, conn := range idle {
 		select {
 		case <-conn.Done():
-			t.Log(conn.Err())
 		case <-testbed.Context(t).Done():
 			t.Fatal("keep-alive has not noticed that the link is down")
 		}
@@ -286,14 +286,17 @@ func TestLinkFlapBreaksOnlyTheDeviceThatWentDown(t *testing.T) {
 	for _, conn := range append(idle[:], closing[0]) {
 		conn.Close()
 	}
+	expect.Error(t, idle[1].Err(), syscall.ENETDOWN, "the link of farnic is down")
+	ctx, cancel := context.WithTimeout(testbed.Context(t), 5*time.Second)
+	defer cancel()
+	_, err = qp.Dial(ctx, c.near.newAddr(), qp.Config{LocalAddr: netip.AddrPortFrom(c.far.addr, 0)})
+	expect.Text(t, err, "down")
 	testbed.Shell(t, "ip link set nearnic up"+cableNeighbours)
 	c.await(t)
-	t.Log(testbed.Shell(t, "rdma resource show qp type GSI"))
 
 	// Not every kernel breaks the device that went down.
 	conns, err := c.connect(t)
 	if err != nil {
-		t.Log(err)
 		expect.Text(t, err, "pureverbs link del near", "pureverbs link add")
 		testbed.Shell(t, "rdma link del near; rdma link add near type rxe netdev nearnic")
 		c.await(t)
