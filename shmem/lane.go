@@ -15,8 +15,6 @@ import (
 type lane struct {
 	heap   *heap
 	number int
-	// fencing keeps one Fence from returning while another is still posting for it.
-	fencing sync.Mutex
 
 	mu sync.Mutex
 	// pending counts transfers by epoch, from firstEpoch on. A Quiet starts a new
@@ -24,13 +22,12 @@ type lane struct {
 	pending    fifo.Queue[int]
 	firstEpoch uint64
 	drained    engine.Cond
-	unfenced   map[int]struct{} // the ranks with a get since the last Fence
 	err        error
 	reported   bool // whether a call has returned err
 }
 
 func newLane(h *heap, number int) *lane {
-	l := &lane{heap: h, number: number, unfenced: map[int]struct{}{}}
+	l := &lane{heap: h, number: number}
 	l.pending.Push(0)
 	return l
 }
@@ -114,17 +111,7 @@ func (l *lane) startPiece(ctx context.Context, conn *engine.Conn, op work.Op, ra
 		tracked.end(nil)
 		return 0, h.team.Blame(rank, err)
 	}
-	if op == work.OpRead {
-		// Any earlier, another goroutine's Fence could take the mark and post ahead of the get.
-		l.markUnfenced(rank)
-	}
 	return len(p), nil
-}
-
-func (l *lane) markUnfenced(rank int) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.unfenced[rank] = struct{}{}
 }
 
 // Complete implements engine.Completer.
@@ -187,31 +174,4 @@ func (l *lane) finish() error {
 		return nil
 	}
 	return err
-}
-
-// fence posts an empty fenced write behind the gets, which holds back whatever follows it.
-// Writes and atomics need none: a queue pair does those in order.
-func (l *lane) fence(ctx context.Context) error {
-	l.fencing.Lock()
-	defer l.fencing.Unlock()
-	for {
-		rank, found := l.anyUnfenced()
-		if !found {
-			return nil
-		}
-		if err := l.heap.team.Lane(rank, l.number).Submit(ctx, nil, 0, work.Send{Op: work.OpWrite, Flags: work.Fence}); err != nil {
-			l.markUnfenced(rank)
-			return wrap(l.heap.team.Blame(rank, err), "fence", rank)
-		}
-	}
-}
-
-func (l *lane) anyUnfenced() (int, bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for rank := range l.unfenced {
-		delete(l.unfenced, rank)
-		return rank, true
-	}
-	return 0, false
 }

@@ -55,10 +55,15 @@ func (h *Heap) Quiet(ctx context.Context) error {
 	return nil
 }
 
-// Fence orders, for each member, all that was started on this lane before the call ahead
-// of all that is started after it, without waiting for either. Puts and atomics keep their
-// order anyway, so it matters after a StartGet of memory that is about to be changed.
-func (h *Heap) Fence(ctx context.Context) error { return h.lane.fence(ctx) }
+// Fence orders all that was started on this lane before the call ahead of all that is started after it.
+// It waits as Quiet does, and returns the same errors. Nothing less orders puts on a fabric with
+// adaptive routing, where a later one can overtake.
+func (h *Heap) Fence(ctx context.Context) error {
+	if err := h.lane.quiet(ctx); err != nil {
+		return fmt.Errorf("fence: %w", err)
+	}
+	return nil
+}
 
 // A Signal says how PutSignal changes its word.
 type Signal uint8
@@ -70,15 +75,15 @@ const (
 )
 
 // PutSignal is Put followed by an atomic Set or Add of value on the member's word. Whoever
-// sees the word change, with WaitUntil for one, also sees the data. After an error, src is as after StartPut.
+// sees the word change, with WaitUntil for one, also sees the data.
 func (h *Heap) PutSignal(ctx context.Context, rank int, dst Block, src []byte, word Block, signal Signal, value uint64) error {
 	err := h.heap.checkWord(word)
 	if err == nil && signal > SignalAdd {
 		err = fault.Invalid("signal %d is neither SignalSet nor SignalAdd", signal)
 	}
 	if err == nil {
-		// The atomic follows on the same queue pair, so it is done after the data, and completes after it.
-		err = h.lane.start(ctx, work.OpWrite, rank, dst, src)
+		// Only the put's completion keeps the signal from overtaking it under adaptive routing.
+		err = h.lane.transfer(ctx, work.OpWrite, rank, dst, src)
 	}
 	if err == nil && signal == SignalAdd {
 		_, err = h.lane.atomic(ctx, work.OpFetchAdd, rank, word, value, 0)
