@@ -44,14 +44,18 @@ type Config struct {
 
 	// Rank is this member's key in Members. Ranks start anywhere from 0, and may have gaps.
 	Rank int
-	// Members has the "host:port" at which each member listens, this one included.
+	// Members has the "host:port" at which each member listens, this one included. On an address
+	// without RDMA, such as a name of the management network, members meet over TCP and then talk over RDMA.
 	Members map[int]string
 	// Lanes is the number of queue pairs to each member, itself included: 1 by default,
 	// at most 64, and the same for all. Package shmem spreads its traffic over them.
 	Lanes int
-	// Device is by default the one that has this member's address.
+	// Device is by default the one that has this member's address. If none has, the members choose devices that reach each other.
 	Device *uverbs.Device
-	Mode   Mode
+	// MeetOverTCP has the members meet over TCP even on addresses that have RDMA, and choose their devices
+	// whatever their addresses. It is for management interfaces that can do RDMA too. Set it for all members.
+	MeetOverTCP bool
+	Mode        Mode
 	// QP sets the traffic class, MTU, timers and retries of all the group's queue pairs, as in package qp's Config.
 	QP uverbs.ConnectConfig
 	// Logger, if set, is told of failed handshakes and connections at level Warn, and of the others at Debug.
@@ -87,6 +91,7 @@ func Join(ctx context.Context, config Config) (*Group, error) {
 	}
 	m, err := mesh.Join(ctx, mesh.Config{
 		Rank: config.Rank, Members: config.Members, Lanes: config.Lanes, Device: config.Device, Spin: spin, QP: config.QP, Logger: config.Logger,
+		MeetOverTCP: config.MeetOverTCP,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("join a group as rank %d: %w", config.Rank, err)

@@ -22,7 +22,7 @@ type Config struct {
 	// connection has its own, which close with it. Closing it also ends a Listener.
 	Domain *Domain
 	// Device is the device for a connection without a Domain. By default it is the
-	// one on the route to the peer.
+	// one on the route to the peer, or where the two meet over a stream, any that reaches it.
 	Device *uverbs.Device
 	// LocalAddr is the address to connect from. Its port may be 0, and counts only
 	// for Dial. Listen ignores it.
@@ -33,6 +33,9 @@ type Config struct {
 	// Port is the device's port; by default the first active one. With Dial and Listen
 	// the local address decides, and a connection through any other than Port fails.
 	Port int
+	// MeetOverTCP has Dial meet the peer over TCP, and Listen take the TCP port beside the RDMA one, on
+	// any address. Without it they do so only on an address that has no RDMA, and never on a wildcard.
+	MeetOverTCP bool
 
 	// MaxMessage is the largest message that this side receives: 64 bytes to 1 GiB, and
 	// 32 KiB by default. In a Domain, the Domain's counts instead. With DirectRecv it
@@ -55,8 +58,8 @@ type Config struct {
 	KeepAlive time.Duration
 	// QP sets the queue pair's traffic class, MTU, timers and retries; Info reads them
 	// back. Of the two sides' MTU and MaxReads the lower wins, and AckTimeout must not be
-	// negative. By default a probe, or any other request, fails after 2 s without an answer.
-	// A Listener whose Path is not set marks its packets as the dialer does.
+	// negative. By default a probe, or any other request, fails after 17 s without an answer, or 2 s on
+	// Soft-RoCE. Path is by default the kernel's choice, and a Listener marks its packets as the dialer does.
 	QP uverbs.ConnectConfig
 	// Spin is as in DomainConfig, for a connection without a Domain.
 	Spin time.Duration
@@ -69,8 +72,11 @@ type Config struct {
 	// that of Handshake, or ends with the HandshakeTimeout and with Listener.Close,
 	// which waits for the calls that are running.
 	Accept func(context.Context, *Request) (answer []byte, err error)
-	// HandshakeTimeout is how long a Listener waits for a dialer's handshake; 10 s by default.
+	// HandshakeTimeout is how long a Listener waits for each step of a dialer's handshake, and for Accept; 10 s by default.
 	HandshakeTimeout time.Duration
+	// Backlog is how many of a Listener's connections may be in their handshake or wait for its
+	// Accept: 128 by default, and at most 65,536. Further dialers wait for their turn.
+	Backlog int
 
 	// Logger, if set, is told of failed handshakes and connections at level Warn, and of the others at Debug.
 	Logger *slog.Logger
@@ -91,6 +97,7 @@ func (c *Config) engine() engine.Config {
 		Protocol: engine.ProtocolQP, Device: c.Device, LocalAddr: c.LocalAddr, Source: c.Source, Port: c.Port, QP: c.QP,
 		MaxMessage: c.MaxMessage, RecvDepth: c.RecvDepth, SendDepth: c.SendDepth, DirectRecv: c.DirectRecv,
 		KeepAlive: c.KeepAlive, Spin: c.Spin, UserData: c.UserData, HandshakeTimeout: c.HandshakeTimeout, Logger: c.Logger,
+		Meeting: engine.MeetingIf(c.MeetOverTCP), Backlog: c.Backlog,
 	}
 	if c.Domain != nil {
 		config.Domain = cmp.Or(c.Domain.domain, new(engine.Domain))

@@ -152,7 +152,8 @@ func (c *Conn) PD() *uverbs.PD { return c.conn.Domain().PD() }
 // PeerData returns the peer's Config.UserData, or the answer of its accept hook.
 func (c *Conn) PeerData() []byte { return c.conn.PeerData() }
 
-// LocalAddr returns this side's address. The port is 0 unless Dial or Listen made the connection.
+// LocalAddr returns this side's address. After Dial or Listen it is the one by which the two have met,
+// perhaps over TCP. Otherwise it is the GID, with port 0. Info has the GID in every case.
 func (c *Conn) LocalAddr() netip.AddrPort { return c.conn.LocalAddr() }
 
 // RemoteAddr returns the peer's address, as LocalAddr does this side's.

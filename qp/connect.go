@@ -12,14 +12,16 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// Dial connects to a Listener at "host:port" through the kernel's connection
-// manager. When it returns, data has crossed the RDMA path both ways. A port without a
-// listener gives syscall.ECONNREFUSED, and a refusal by its hook a *RejectError.
+// Dial connects to a Listener at "host:port". It uses the kernel's connection manager, or meets the
+// peer over TCP if the address has no RDMA. The addresses of a name are tried until one answers.
+// When it returns, data has crossed the RDMA path both ways. A port without a listener gives
+// syscall.ECONNREFUSED, and a listener's refusal a *RejectError.
 func Dial(ctx context.Context, addr string, config Config) (*Conn, error) {
 	return wrap(engine.Dial(ctx, addr, config.engine()))
 }
 
 // Handshake connects to the peer at the other end of stream, which calls it too.
+// The two find a pair of RDMA ports that reach each other, whatever network the stream uses.
 // It needs no connection manager, and over TLS it authenticates the peer. The stream
 // stays the caller's, without deadlines, and is not needed afterwards.
 func Handshake(ctx context.Context, stream net.Conn, config Config) (*Conn, error) {
@@ -32,14 +34,14 @@ func Loopback(config Config) (*Conn, error) {
 	return wrap(conn, named("make a loopback connection", err))
 }
 
-// A Listener accepts connections. A slow or broken handshake affects no other. It holds up
-// to 128 connections that are in their handshake or wait for Accept. The Dial of
-// the latter has returned; that of any more waits for a place.
+// A Listener accepts connections. A slow or broken handshake affects no other. It holds up to
+// Config.Backlog connections that are in their handshake or wait for Accept. The Dial of the latter has returned.
 type Listener struct {
 	listener *engine.Listener
 }
 
 // Listen listens at "host:port". An empty host stands for every address, and port 0 for a free one.
+// On an address without RDMA, it takes that TCP port to meet its dialers.
 func Listen(addr string, config Config) (*Listener, error) {
 	listener, err := engine.Listen(addr, config.engine())
 	if err != nil {
@@ -79,7 +81,7 @@ type Pending struct {
 func Prepare(config Config) (*Pending, error) {
 	foreign := config.engine()
 	foreign.Foreign, foreign.OwnBuffers = true, true
-	conn, err := engine.Prepare(foreign, netip.Addr{})
+	conn, err := engine.Prepare(foreign)
 	if err != nil {
 		return nil, named("prepare a connection", err)
 	}

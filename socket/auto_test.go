@@ -67,7 +67,9 @@ func checkFallsBack(t *testing.T, r *rig, why error) {
 
 func TestAutoFallsBackToAPlainServer(t *testing.T) {
 	skipInShortGuest(t)
-	checkFallsBack(t, newRig(t, "tcp", 0), syscall.ECONNREFUSED)
+	r := newRig(t, "tcp", 0)
+	r.addrToDial = netip.AddrPortFrom(r.server.Addr, uint16(r.listener.Addr().(*net.TCPAddr).Port)).String() // in process, the listener's own address is that of loopback
+	checkFallsBack(t, r, syscall.ECONNREFUSED)
 }
 
 func TestASilentPeer(t *testing.T) {
@@ -93,7 +95,10 @@ func TestAutoListensOnTCPAloneWithoutRDMA(t *testing.T) {
 	if !errors.Is(r.listener.Fallback(), uverbs.ErrNoDevice) {
 		t.Errorf("the listener's reason is %v, want ErrNoDevice", r.listener.Fallback())
 	}
-	checkFallsBack(t, r, syscall.ECONNREFUSED)
+	r.network = "auto"
+	client, server := r.connect(t)
+	expect.Error(t, client.Fallback(), uverbs.ErrNoDevice, "no loopback interface")
+	checkCarries(t, client, server)
 }
 
 func TestAutoRefusesAPortThatRDMAHas(t *testing.T) {

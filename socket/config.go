@@ -25,6 +25,9 @@ type Config struct {
 	Device *uverbs.Device
 	// LocalAddr is the address that a Sender connects from. Its port may be 0.
 	LocalAddr netip.AddrPort
+	// MeetOverTCP is as in Dialer for a Sender, and as in ListenConfig for a Receiver. So is Backlog for a Receiver.
+	MeetOverTCP bool
+	Backlog     int
 
 	// Buffers is the number of buffers in a Sender's pool, or shared by a Receiver's
 	// peers; 32 by default and at most 4,096.
@@ -62,7 +65,7 @@ const (
 
 // complete checks the config and fills in its defaults.
 func (c Config) complete() (Config, error) {
-	errs := []error{engine.Config{QP: c.QP}.Check()}
+	errs := []error{engine.Config{QP: c.QP, Backlog: c.Backlog}.Check()}
 	for _, field := range []struct {
 		name                  string
 		value                 *int
@@ -75,14 +78,14 @@ func (c Config) complete() (Config, error) {
 		{"MaxReply", &c.MaxReply, 256, minMessageLimit, maxMessageLimit},
 	} {
 		if *field.value = cmp.Or(*field.value, field.fallback); *field.value < field.least || *field.value > field.most {
-			errs = append(errs, fault.Invalid("%s is %d, but must be between %d and %d", field.name, *field.value, field.least, field.most))
+			errs = append(errs, fault.OutOfRange(field.name, *field.value, field.most, "%s is %d, but must be between %d and %d", field.name, *field.value, field.least, field.most))
 		}
 	}
 	if int64(c.Buffers)*int64(c.BufferSize) > math.MaxInt32 {
 		errs = append(errs, fault.Invalid("%d buffers of %d bytes are 2 GiB or more; lower Buffers or BufferSize", c.Buffers, c.BufferSize))
 	}
 	if len(c.UserData) > MaxUserData {
-		errs = append(errs, fault.Invalid("UserData has %d bytes, but the limit is %d; send the rest as a message", len(c.UserData), MaxUserData))
+		errs = append(errs, fault.Exceeded("UserData", len(c.UserData), MaxUserData, "UserData has %d bytes, but the limit is %d; send the rest as a message", len(c.UserData), MaxUserData))
 	}
 	c.Linger = cmp.Or(c.Linger, 5*time.Second)
 	return c, errors.Join(errs...)
@@ -91,6 +94,7 @@ func (c Config) complete() (Config, error) {
 // engine returns the settings for a side that takes messages of up to limit bytes, and has room bytes of private data.
 func (c *Config) engine(limit, room int) engine.Config {
 	return engine.Config{
+		Protocol: engine.ProtocolMessages, Meeting: engine.MeetingIf(c.MeetOverTCP), Backlog: c.Backlog,
 		Foreign: true, Device: c.Device, KeepAlive: c.KeepAlive, Spin: c.Spin, QP: c.QP, Logger: c.Logger,
 		MaxMessage: limit, UserData: greeting{c.UserData, limit}.privateData(room),
 	}

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -22,6 +24,8 @@ type Dialer struct {
 	Device *uverbs.Device
 	// LocalAddr is the address to connect from. Its port may be 0.
 	LocalAddr netip.AddrPort
+	// MeetOverTCP has the network "rdma" meet the peer over TCP on any address, and not only on one without RDMA.
+	MeetOverTCP bool
 	// Timeout limits a whole dial. By default only the context does.
 	Timeout time.Duration
 	// FallbackDelay is how long "auto" waits for RDMA before it turns to TCP; 2 s by
@@ -52,7 +56,8 @@ func (d *Dialer) Dial(network, addr string) (net.Conn, error) {
 }
 
 // DialContext connects to "host:port", and returns a [*Conn]. The network is "rdma",
-// "tcp", or "auto" for RDMA if that works and else TCP. ctx does not affect the connection.
+// "tcp", or "auto" for RDMA if that works and else TCP. On an address without RDMA, "rdma" meets the
+// peer over TCP and then uses RDMA, while "auto" stays on TCP. ctx does not affect the connection.
 //
 // Package net/http always asks for "tcp", so give it a function that names the network.
 func (d *Dialer) DialContext(ctx context.Context, network, addr string) (net.Conn, error) {
@@ -74,7 +79,7 @@ func (d *Dialer) dial(ctx context.Context, network, addr string) (*Conn, error) 
 		return nil, err
 	}
 	config, err := streamConfig(d.Device, d.BufferSize, d.KeepAlive, d.Spin, d.QP)
-	config.LocalAddr, config.Logger = d.LocalAddr, d.Logger
+	config.LocalAddr, config.Logger, config.Meeting = d.LocalAddr, d.Logger, engine.MeetingIf(d.MeetOverTCP)
 	switch {
 	case err != nil:
 		return nil, err
@@ -91,7 +96,10 @@ func (d *Dialer) dial(ctx context.Context, network, addr string) (*Conn, error) 
 		return nil, fmt.Errorf("%w; before that, %w", err, why)
 	}
 	conn.fallback = why
-	warn(d.Logger, "falling back to TCP", addr, why)
+	if why != errLoopback {
+		conn.fallback = explainFallback(why)
+		warn(d.Logger, "falling back to TCP", addr, why)
+	}
 	return conn, nil
 }
 
@@ -103,6 +111,8 @@ func (d *Dialer) dialTCP(ctx context.Context, addr string) (*Conn, error) {
 	return &Conn{transport: conn}, nil
 }
 
+var errLoopback = fault.Explain(uverbs.ErrNoDevice, "RDMA has no loopback interface; for RDMA within one host, dial the address of a device")
+
 // tryRDMA does not wait for the kernel to give up on a peer without a device, which takes a minute.
 func (d *Dialer) tryRDMA(ctx context.Context, addr string, config engine.Config) (*Conn, error) {
 	delay := cmp.Or(max(d.FallbackDelay, 0), defaultFallbackDelay)
@@ -111,6 +121,11 @@ func (d *Dialer) tryRDMA(ctx context.Context, addr string, config engine.Config)
 	}
 	attempt, cancel := context.WithTimeout(ctx, delay)
 	defer cancel()
+	// Over RDMA, such an address stands for that of a device, where another service may have the port.
+	if target, err := routing.LookUp(attempt, addr); err == nil && (target.Addrs[0].IsLoopback() || target.Addrs[0].IsUnspecified()) {
+		return nil, errLoopback
+	}
+	config.Meeting = engine.MeetNever
 	conn, err := dialStream(attempt, addr, config)
 	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
 		err = fmt.Errorf("no answer over RDMA in %v, as from a peer without a device: %w", delay.Round(time.Millisecond), err)

@@ -5,11 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"net"
-	"net/netip"
-	"strconv"
-	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/engine"
@@ -22,6 +18,13 @@ type ListenConfig struct {
 
 	// Device confines RDMA to one device. By default a request may come through any.
 	Device *uverbs.Device
+
+	// MeetOverTCP has the network "rdma" take the TCP port too, for dialers that know this host by an address
+	// without RDMA. A listener on such an address does so anyway, but one on every address only if this is set.
+	MeetOverTCP bool
+	// Backlog is how many RDMA connections may be in their handshake or wait for Accept: 128 by
+	// default, and at most 65,536. Further dialers wait for their turn.
+	Backlog int
 
 	// These are as in Dialer.
 	BufferSize int
@@ -37,9 +40,12 @@ type ListenConfig struct {
 type Listener struct {
 	network string
 	addr    *net.TCPAddr
-	rdma    *engine.Listener // or nil
+	config  engine.Config
 	tcp     *net.TCPListener // or nil
-	logger  *slog.Logger
+	// rdma is the first listener for RDMA, or nil. The goroutine that serves it closes it, and sets rdmaCloseErr.
+	rdma         *engine.Listener
+	rdmaCloseErr error
+	rdmaAddrs    []string // where "auto" tries to listen for RDMA
 
 	ctx       context.Context // ends with Close
 	cancel    context.CancelFunc
@@ -60,7 +66,7 @@ type arrival struct {
 // for both on the same port, and for TCP alone where the address has no RDMA.
 // ctx does not affect the listener.
 func (c *ListenConfig) Listen(ctx context.Context, network, addr string) (net.Listener, error) {
-	l := &Listener{logger: c.Logger, arrivals: make(chan arrival)}
+	l := &Listener{arrivals: make(chan arrival)}
 	if err := l.open(ctx, c, network, addr); err != nil {
 		return nil, setupError("listen", network, err)
 	}
@@ -69,69 +75,40 @@ func (c *ListenConfig) Listen(ctx context.Context, network, addr string) (net.Li
 		l.addr = l.tcp.Addr().(*net.TCPAddr)
 		l.acceptors.Go(l.acceptTCP)
 	}
-	if l.rdma != nil {
+	// The TCP of an in-process device is at another address.
+	if l.rdma != nil && (l.tcp == nil || len(l.rdmaAddrs) == 1) {
 		l.addr = net.TCPAddrFromAddrPort(l.rdma.Addr())
-		l.acceptors.Go(l.acceptRDMA)
+	}
+	switch l.network {
+	case networkRDMA:
+		l.acceptors.Go(l.serveRDMA)
+	case networkAuto:
+		l.acceptors.Go(l.serveAuto)
 	}
 	return l, nil
 }
-
-// portAttempts bounds the search for a port that is free for both transports.
-const portAttempts = 16
 
 func (l *Listener) open(ctx context.Context, c *ListenConfig, network, addr string) (err error) {
 	if l.network, err = parseNetwork(network, networkRDMA, networkTCP, networkAuto); err != nil {
 		return err
 	}
-	config, err := streamConfig(c.Device, c.BufferSize, c.KeepAlive, c.Spin, c.QP)
-	if err != nil {
+	if l.config, err = streamConfig(c.Device, c.BufferSize, c.KeepAlive, c.Spin, c.QP); err != nil {
 		return err
 	}
-	config.Logger, config.Accept = c.Logger, func(_ context.Context, conn *engine.Conn) ([]byte, error) { return nil, admitStream(conn) }
-	if l.network == networkRDMA {
-		l.rdma, err = engine.Listen(addr, config)
+	l.config.Logger, l.config.Backlog, l.config.Meeting = c.Logger, c.Backlog, engine.MeetingIf(c.MeetOverTCP)
+	l.config.Accept = func(_ context.Context, conn *engine.Conn) ([]byte, error) { return nil, admitStream(conn) }
+	if err := l.config.Check(); err != nil {
 		return err
 	}
-	host, port, _ := net.SplitHostPort(strings.TrimSpace(addr)) // TCP is about to judge the address
-	for attempt := 1; ; attempt++ {
-		if l.tcp, err = listenTCP(ctx, net.ListenConfig{KeepAlive: c.KeepAlive}, c.Device, addr); err != nil || l.network == networkTCP {
-			return err
-		}
-		bound := l.tcp.Addr().(*net.TCPAddr).AddrPort()
-		if host != "" && !inProcess(c.Device) && !isAddr(host) {
-			host = bound.Addr().Unmap().String() // a name may have several addresses
-		}
-		l.rdma, err = engine.Listen(net.JoinHostPort(host, strconv.Itoa(int(bound.Port()))), config)
-		if !errors.Is(err, syscall.EADDRINUSE) {
-			l.fallBack(addr, err)
-			return nil
-		}
-		// Carrying on with TCP alone would send "auto" dialers to whoever has the RDMA port.
-		if err = errors.Join(err, l.tcp.Close()); strings.Trim(port, "0") != "" || attempt == portAttempts {
-			return err
-		}
+	switch l.network {
+	case networkRDMA:
+		l.rdma, err = engine.Listen(addr, l.config)
+	case networkTCP:
+		l.tcp, err = listenTCP(ctx, net.ListenConfig{KeepAlive: c.KeepAlive}, c.Device, addr)
+	default:
+		err = l.openAuto(ctx, c, addr)
 	}
-}
-
-func isAddr(host string) bool {
-	_, err := netip.ParseAddr(host)
-	return err == nil
-}
-
-func (l *Listener) fallBack(addr string, why error) {
-	if why != nil {
-		l.mu.Lock()
-		l.fallback = why
-		l.mu.Unlock()
-		warn(l.logger, "listening on TCP alone", addr, why)
-	}
-}
-
-// Fallback returns why a listener of the network "auto" serves only TCP, and otherwise nil.
-func (l *Listener) Fallback() error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.fallback
+	return err
 }
 
 func (l *Listener) acceptTCP() {
@@ -144,17 +121,21 @@ func (l *Listener) acceptTCP() {
 	}
 }
 
-func (l *Listener) acceptRDMA() {
+// serveRDMA gives every later Accept the error that ends the listener.
+func (l *Listener) serveRDMA() {
 	for l.ctx.Err() == nil {
-		switch conn, err := l.rdma.Accept(l.ctx); {
-		case err == nil:
-			l.offer(arrival{conn: &Conn{transport: newStream(conn)}})
-		case l.tcp == nil:
-			l.offer(arrival{err: l.opError("accept", err)})
-		case l.ctx.Err() == nil:
-			l.fallBack(l.addr.String(), err)
-			return
+		l.offer(arrival{err: l.opError("accept", l.acceptUntilError(l.rdma))})
+	}
+	l.rdmaCloseErr = l.rdma.Close()
+}
+
+func (l *Listener) acceptUntilError(rdma *engine.Listener) error {
+	for {
+		conn, err := rdma.Accept(l.ctx)
+		if err != nil {
+			return err
 		}
+		l.offer(arrival{conn: &Conn{transport: newStream(conn)}})
 	}
 }
 
@@ -199,10 +180,8 @@ func (l *Listener) Close() error {
 	if l.tcp != nil {
 		err = l.tcp.Close()
 	}
-	if l.rdma != nil {
-		err = errors.Join(err, l.rdma.Close())
-	}
-	if l.acceptors.Wait(); err != nil {
+	l.acceptors.Wait()
+	if err := errors.Join(err, l.rdmaCloseErr); err != nil {
 		return l.opError("close", err)
 	}
 	return nil

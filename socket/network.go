@@ -2,6 +2,8 @@ package socket
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"strings"
@@ -9,6 +11,7 @@ import (
 	"github.com/pureverbs/pureverbs/internal/bridge"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -39,13 +42,16 @@ func machineOf(device *uverbs.Device) kernel.System {
 
 func inProcess(device *uverbs.Device) bool { return machineOf(device) != kernel.Host() }
 
-// tcpAddress keeps the made-up addresses of in-process devices off the real network.
 func tcpAddress(device *uverbs.Device, addr string) string {
-	addr = strings.TrimSpace(addr)
-	if _, port, err := net.SplitHostPort(addr); err == nil && inProcess(device) {
-		return net.JoinHostPort("127.0.0.1", port)
+	return routing.TCPAddress(machineOf(device), addr)
+}
+
+// explainFallback adds the way to RDMA for hosts that have it on another network than the address.
+func explainFallback(why error) error {
+	if !errors.Is(why, uverbs.ErrNoDevice) {
+		return why
 	}
-	return addr
+	return fmt.Errorf(`%w; if both hosts have RDMA on another network, use the network "rdma" at both ends, which meets over TCP on this address`, why)
 }
 
 func dialTCP(ctx context.Context, dialer net.Dialer, device *uverbs.Device, local netip.AddrPort, addr string) (*net.TCPConn, error) {

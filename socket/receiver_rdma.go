@@ -22,13 +22,17 @@ func (r *Receiver) listenRDMA(addr string) error {
 	config := r.config.engine(r.config.BufferSize, cm.MaxRejectData)
 	config.SendDepth, config.MaxSendSGE = replyPlaces, 1
 	config.DomainFor = func(deviceName string) (*engine.Domain, error) { return r.domainFor(deviceName, nil) }
+	config.IsOurs = func(peerData []byte) bool {
+		g, err := parsePrivateData(peerData)
+		return err == nil && g.limit != noLimitSaid
+	}
 	listener, err := engine.Listen(addr, config)
 	if err != nil {
 		return err
 	}
 	r.listener, r.addr = listener, net.TCPAddrFromAddrPort(listener.Addr())
 	// If the device is known, a lack of locked memory shows now and not at the first sender.
-	if host := listener.Addr().Addr(); r.config.Device != nil || !host.IsUnspecified() {
+	if host := listener.Addr().Addr(); r.config.Device != nil || listener.Managed() && !host.IsUnspecified() {
 		if _, err := r.domainFor("", func() (*uverbs.Device, error) { return uverbs.OpenFor(host) }); err != nil {
 			return err
 		}

@@ -1,6 +1,7 @@
 package socket_test
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"net"
@@ -62,6 +63,7 @@ type rig struct {
 	network        string
 	dialer         socket.Dialer
 	listener       *socket.Listener
+	addrToDial     string // by default the listener's
 }
 
 func newRig(t *testing.T, network string, bufferSize int) *rig {
@@ -81,7 +83,7 @@ func listen(t *testing.T, config socket.ListenConfig, network, addr string) *soc
 	return listener.(*socket.Listener)
 }
 
-func (r *rig) addr() string { return r.listener.Addr().String() }
+func (r *rig) addr() string { return cmp.Or(r.addrToDial, r.listener.Addr().String()) }
 
 func own(t *testing.T, conn net.Conn) *socket.Conn {
 	t.Cleanup(func() { conn.Close() })

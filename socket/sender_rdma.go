@@ -10,6 +10,7 @@ import (
 	"github.com/pureverbs/pureverbs/cm"
 	"github.com/pureverbs/pureverbs/internal/engine"
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/handshake"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -67,9 +68,12 @@ func (c *Config) inOwnTerms(err error) error {
 
 // explainDial gives the reason for a Receiver's rejection.
 func explainDial(err error) error {
-	// A Receiver rejects with its greeting, and only for want of resources.
+	// A Receiver rejects with its greeting and then its reason, which one of the first release leaves out.
 	if rejected, is := errors.AsType[*cm.RejectError](err); is {
 		if g, parseErr := parsePrivateData(rejected.Data); parseErr == nil && g.limit != noLimitSaid {
+			if reason, ours := handshake.ParseRejection(rejected.Data[len(g.privateData(cm.MaxRejectData)):]); ours {
+				return fault.Explain(err, "the receiver could not set up the connection: %q", reason)
+			}
 			return fault.Explain(err, "the receiver could not set up the connection, perhaps for want of locked memory; its Config.Logger says why")
 		}
 	}
@@ -78,7 +82,7 @@ func explainDial(err error) error {
 
 func (s *Sender) registerBuffers() error {
 	size := s.config.BufferSize
-	region, err := s.domain.PD().Alloc(len(s.free)*size, 0)
+	region, err := s.domain.PD().Alloc(len(s.free)*size, uverbs.RelaxedOrdering)
 	if err != nil {
 		return fmt.Errorf("allocate %d buffers of %d bytes: %w", len(s.free), size, err)
 	}

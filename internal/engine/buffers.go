@@ -11,6 +11,9 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
+// bufferAccess suits the library's own buffers, which are read only after a completion.
+const bufferAccess = uverbs.LocalWrite | uverbs.RelaxedOrdering
+
 // recvBuffers are buffers posted ahead, to one queue pair or to a shared receive
 // queue. The ID of each request is the index of its buffer.
 type recvBuffers struct {
@@ -37,7 +40,7 @@ func (b *recvBuffers) fill(pd *uverbs.PD) (err error) {
 	if b.count > math.MaxInt/alignUp(b.size) {
 		return fault.Invalid("%d receive buffers of %d bytes do not fit the address space", b.count, b.size)
 	}
-	if b.region, err = pd.Alloc(b.count*alignUp(b.size), uverbs.LocalWrite); err != nil {
+	if b.region, err = pd.Alloc(b.count*alignUp(b.size), bufferAccess); err != nil {
 		return fmt.Errorf("allocate %d receive buffers of %d bytes: %w", b.count, b.size, err)
 	}
 	for index := range b.count {

@@ -10,7 +10,9 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/internal/tuning"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -23,6 +25,7 @@ const (
 	ProtocolQP Protocol = 1 + iota
 	ProtocolStream
 	ProtocolGroup
+	ProtocolMessages // of package socket, which has a hello only when it meets over TCP
 )
 
 // Config configures a connection. The zero value, with a Protocol, works.
@@ -42,7 +45,14 @@ type Config struct {
 	// Port selects the port there too. Through the connection manager, it refuses any other.
 	Port int
 
-	// DomainFor, if set, supplies the Domain once the connection manager has chosen a device.
+	// Meeting says when Dial and Listen meet over TCP.
+	Meeting Meeting
+	// PeerGID, if valid, is the only GID of the peer's that a negotiation accepts.
+	PeerGID netip.Addr
+	// Narrow, if set, is told in a negotiation how well each device reaches the peer, and returns those to use.
+	Narrow func(peerData []byte, devices map[string]Rating) (allowed []string, err error)
+
+	// DomainFor, if set, supplies the Domain once a device has been chosen.
 	DomainFor func(deviceName string) (*Domain, error)
 
 	SendDepth  int
@@ -70,8 +80,16 @@ type Config struct {
 	// of the outcome. A nil answer stands for UserData; an error is the reason to reject.
 	Accept           func(context.Context, *Conn) (answer []byte, err error)
 	HandshakeTimeout time.Duration // of a Listener
+	// Backlog bounds a Listener's connections that are in their handshake or wait for Accept.
+	Backlog int
+	// IsOurs, if set, tells from a foreign dialer's private data whether it is a program on this library.
+	IsOurs func(peerData []byte) bool
 
 	Logger *slog.Logger
+
+	overTCP     bool // Dial or Listen has met the peer over TCP
+	pathKnown   bool // QP holds the kernel's choice of path already
+	onlyLooking bool // for FindDevice
 }
 
 // The defaults and limits of a Config.
@@ -79,6 +97,7 @@ const (
 	DefaultSendDepth  = 64
 	DefaultRecvDepth  = 8
 	DefaultMaxMessage = 32 << 10
+	DefaultBacklog    = 128
 	DefaultKeepAlive  = 1500 * time.Millisecond
 
 	MaxUserData = 64 << 10
@@ -88,6 +107,7 @@ const (
 	defaultHandshakeTimeout = 10 * time.Second
 	// maxDepth keeps counts of messages within the 16 bits of a control message.
 	maxDepth      = 1 << 13
+	maxBacklog    = 1 << 16
 	minMaxMessage = 64
 	maxMaxMessage = 1 << 30
 )
@@ -99,7 +119,7 @@ func (c Config) Check() error {
 	}
 	var errs []error
 	if len(c.UserData) > MaxUserData {
-		errs = append(errs, fault.Invalid("UserData has %d bytes, but the limit is %d; send the rest as messages", len(c.UserData), MaxUserData))
+		errs = append(errs, fault.Exceeded("UserData", len(c.UserData), MaxUserData, "UserData has %d bytes, but the limit is %d; send the rest as messages", len(c.UserData), MaxUserData))
 	}
 	if c.Domain != nil && c.Device != nil && c.Device != c.Domain.Device() {
 		errs = append(errs, fault.Invalid("Device is not the Domain's device; set only one of them"))
@@ -116,6 +136,7 @@ func (c Config) Check() error {
 	return errors.Join(append(errs,
 		tuning.Check(c.QP),
 		checkRange("Port", c.Port, 1, math.MaxUint8),
+		checkRange("Backlog", c.Backlog, 1, maxBacklog),
 		checkRange("SendDepth", c.SendDepth, 2, maxDepth),
 		checkRange("RecvDepth", c.RecvDepth, 1, maxDepth),
 		checkRange("MaxMessage", c.MaxMessage, minMaxMessage, maxMaxMessage))...)
@@ -123,7 +144,7 @@ func (c Config) Check() error {
 
 // checkManaged is Check for a connection through the connection manager.
 func (c Config) checkManaged() error {
-	if c.Source != (uverbs.GID{}) {
+	if c.Source != (uverbs.GID{}) && !c.pathKnown {
 		return fault.Invalid("Source is set, but the connection manager chooses the GID; choose by LocalAddr or the listener's address, or use Handshake")
 	}
 	return c.Check()
@@ -139,7 +160,7 @@ func (c Config) localIP() netip.Addr {
 
 func checkRange(field string, value, least, most int) error {
 	if value != 0 && (value < least || value > most) {
-		return fault.Invalid("%s is %d, but must be between %d and %d", field, value, least, most)
+		return fault.OutOfRange(field, value, most, "%s is %d, but must be between %d and %d", field, value, least, most)
 	}
 	return nil
 }
@@ -151,6 +172,37 @@ func (c Config) device() *uverbs.Device {
 	return c.Device
 }
 
+func (c Config) system() kernel.System {
+	if c.device() == nil {
+		return kernel.Host()
+	}
+	system, _ := verbs.Kernel(c.device())
+	return system
+}
+
+// meetsWithoutRDMA reports whether an address without RDMA leads to TCP. The addresses of in-process devices are made up.
+func (c Config) meetsWithoutRDMA() bool {
+	return c.Meeting == MeetWithoutRDMA && c.system() == kernel.Host()
+}
+
+// hasRDMA reports whether addr is an address of an RDMA port.
+func (c Config) hasRDMA(addr netip.Addr) bool {
+	_, found := routing.DeviceWith(c.system(), addr)
+	return found
+}
+
+// on returns the config for a connection on the named device.
+func (c Config) on(deviceName string) (_ Config, err error) {
+	if c.DomainFor != nil {
+		c.Domain, err = c.DomainFor(deviceName)
+	}
+	return c, err
+}
+
+func (c Config) handshakeTimeout() time.Duration {
+	return cmp.Or(c.HandshakeTimeout, defaultHandshakeTimeout)
+}
+
 // sharesBuffers reports whether a connection would receive into buffers that others need too.
 func (c Config) sharesBuffers() bool {
 	return !c.DirectRecv && !c.OwnBuffers && (c.DomainFor != nil || c.Domain != nil && c.Domain.shared != nil)
@@ -160,12 +212,15 @@ func (c Config) logger() *slog.Logger { return cmp.Or(c.Logger, silent) }
 
 var silent = slog.New(slog.DiscardHandler)
 
+// withDefaults fills in the settings of a connection in d, which is nil for a domain of its own.
 func (c Config) withDefaults(d *Domain) Config {
 	c.SendDepth, c.RecvDepth = cmp.Or(c.SendDepth, DefaultSendDepth), cmp.Or(c.RecvDepth, DefaultRecvDepth)
 	c.KeepAlive = cmp.Or(c.KeepAlive, DefaultKeepAlive)
 	switch {
 	case c.DirectRecv:
 		c.MaxMessage = cmp.Or(c.MaxMessage, maxMaxMessage)
+	case d == nil:
+		c.MaxMessage = cmp.Or(c.MaxMessage, DefaultMaxMessage)
 	case d.shared != nil:
 		c.MaxMessage = d.shared.size
 	default:

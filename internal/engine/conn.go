@@ -11,7 +11,7 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A link is the connection manager's side of a connection.
+// A link tells of the end of a connection: the connection manager's side of it, or the stream over which it was made.
 type link interface {
 	Done() <-chan struct{}
 	Err() error
@@ -36,6 +36,7 @@ type Conn struct {
 
 	// These are set before the connection is handed out.
 	local, remote netip.AddrPort
+	peerGID       netip.Addr // unless the connection manager has connected it
 	peerData      []byte
 	maxPiece      int
 	maxRead       func() int // or nil, if that is maxPiece
@@ -63,15 +64,15 @@ type Conn struct {
 }
 
 // newConn creates a connection that is ready for the peer's messages, and not yet connected.
-// placement has the port and addresses of its queue pair. find opens a device if config names none.
-func newConn(config Config, placement uverbs.QPConfig, deviceName string, find func() (*uverbs.Device, error)) (c *Conn, err error) {
+// placement has the port and addresses of its queue pair. deviceName counts if config has no device.
+func newConn(config Config, placement uverbs.QPConfig, deviceName string) (c *Conn, err error) {
 	if err := config.Check(); err != nil {
 		return nil, err
 	}
 	inKernel(func() {
 		d, release := config.Domain, func() error { return nil }
 		if d == nil {
-			if d, release, err = ownDomain(config, deviceName, find); err != nil {
+			if d, release, err = ownDomain(config, deviceName); err != nil {
 				return
 			}
 		}
@@ -83,10 +84,10 @@ func newConn(config Config, placement uverbs.QPConfig, deviceName string, find f
 	return c, err
 }
 
-func ownDomain(config Config, deviceName string, find func() (*uverbs.Device, error)) (d *Domain, release func() error, err error) {
+func ownDomain(config Config, deviceName string) (d *Domain, release func() error, err error) {
 	device, giveBack := config.Device, func() error { return nil }
 	if device == nil {
-		if device, giveBack, err = BorrowDevice(deviceName, find); err != nil {
+		if device, giveBack, err = BorrowDevice(deviceName, nil); err != nil {
 			return nil, nil, err
 		}
 	}
@@ -178,13 +179,20 @@ func (c *Conn) meet(peer hello) {
 // start is called once the queue pair is connected. It takes over l, which may be nil.
 func (c *Conn) start(l link, local, remote netip.AddrPort) {
 	c.mu.Lock()
-	c.link, c.local, c.remote, c.started = l, local, remote, true
-	failing := c.failing
+	c.local, c.remote, c.started = local, remote, true
 	c.mu.Unlock()
 	c.log(slog.LevelDebug, "RDMA connection established")
-	if l == nil {
-		return
+	if l != nil {
+		c.follow(l)
 	}
+}
+
+// follow takes over l, and ends the connection when that ends.
+func (c *Conn) follow(l link) {
+	c.mu.Lock()
+	c.link = l
+	failing := c.failing
+	c.mu.Unlock()
 	if failing {
 		_ = l.Close() // teardown may have missed it
 		return

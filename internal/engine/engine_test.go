@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net/netip"
 	"runtime"
 	"strings"
 	"sync"
@@ -25,7 +24,7 @@ func joined(t *testing.T, first, second Config) (a, b *Conn) {
 	for i, node := range testbed.Nodes(t, 2) {
 		config := [...]Config{first, second}[i]
 		config.Device = node.Device
-		c, err := Prepare(config, netip.Addr{})
+		c, err := Prepare(config)
 		expect.OK(t, err)
 		t.Cleanup(func() { expect.OK(t, c.Close()) })
 		conns[i] = c

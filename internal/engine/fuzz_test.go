@@ -7,7 +7,6 @@ import (
 	"errors"
 	"io"
 	"net"
-	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -16,6 +15,7 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/handshake"
 	"github.com/pureverbs/pureverbs/internal/testbed"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
@@ -32,7 +32,7 @@ func FuzzHandshake(f *testing.F) {
 		if body, err := readFrame(bytes.NewReader(input), frameGreeting); err == nil && !bytes.HasPrefix(input, appendFrame(nil, frameGreeting, body)) {
 			t.Errorf("%x was read as %x", input, body)
 		}
-		if reason, ours := parseRejection(input); ours && !bytes.Contains(input, []byte(reason)) {
+		if reason, ours := handshake.ParseRejection(input); ours && !bytes.Contains(input, []byte(reason)) {
 			t.Errorf("%x was read as %q", input, reason)
 		}
 	})
@@ -73,7 +73,7 @@ func FuzzStream(f *testing.F) {
 		inProcess(t, func(t *testing.T, a, b *testbed.Node) {
 			domain, err := NewDomain(a.Device, DomainConfig{SharedBuffers: 2, MaxMessage: 64, Spin: -1})
 			closeLater(t, domain, err)
-			peer, err := Prepare(Config{Foreign: true, Device: b.Device, MaxMessage: 64}, netip.Addr{})
+			peer, err := Prepare(Config{Foreign: true, Device: b.Device, MaxMessage: 64})
 			closeLater(t, peer, err)
 			endpoint, err := peer.Endpoint().MarshalBinary()
 			expect.OK(t, err)
@@ -219,9 +219,9 @@ func FuzzTraffic(f *testing.F) {
 			case 4:
 				config.DirectRecv, model.metered = true, false
 			}
-			c, err := Prepare(config, netip.Addr{})
+			c, err := Prepare(config)
 			closeLater(t, c, err)
-			peer, err := Prepare(Config{Foreign: true, Device: b.Device, MaxMessage: 64, Spin: -1}, netip.Addr{})
+			peer, err := Prepare(Config{Foreign: true, Device: b.Device, MaxMessage: 64, Spin: -1})
 			closeLater(t, peer, err)
 			c.meet(peerHello)
 			expect.OK(t, errors.Join(c.Connect(peer.Endpoint(), uverbs.ConnectConfig{}), peer.Connect(c.Endpoint(), uverbs.ConnectConfig{})))

@@ -7,6 +7,7 @@ import (
 	"io"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/handshake"
 )
 
 // A hello is what each side says of itself before the queue pairs are connected.
@@ -15,32 +16,53 @@ type hello struct {
 	window       int // messages that may be sent ahead; 0 if no buffers are posted ahead
 	maxMessage   int
 	controlSends bool // whether it takes control messages that are sends
+	// On a stream, offersPorts says that the sender can negotiate a pair of ports,
+	// and keepsStream that it holds the stream open for as long as the connection lasts.
+	offersPorts, keepsStream bool
 }
 
 const (
-	magic     = "pvrb"
+	magic     = handshake.Magic
 	helloSize = 16
 	// A hello names the range of versions that its sender speaks, and both use the newest that they share.
 	oldestVersion, newestVersion = 1, 1
 )
 
-func (c *Conn) hello() hello {
-	h := hello{protocol: c.config.Protocol, maxMessage: c.config.MaxMessage}
+func (c *Conn) hello() hello { return c.config.hello() }
+
+// hello expects the defaults to be filled in.
+func (c Config) hello() hello {
+	h := hello{protocol: c.Protocol, maxMessage: c.MaxMessage}
 	h.controlSends = h.protocol != ProtocolStream // whose sends use the immediate for credits, and which never reads
-	if !c.config.DirectRecv {
-		h.window = c.config.RecvDepth
+	if !c.DirectRecv {
+		h.window = c.RecvDepth
 	}
+	return h
+}
+
+// streamHello returns the hello of a side that has yet to choose its device.
+func (c Config) streamHello() hello {
+	h := c.withDefaults(c.Domain).hello()
+	h.offersPorts, h.keepsStream = true, c.overTCP
 	return h
 }
 
 // The flags of a hello.
 const (
 	flagControlSends = 0x01
+	flagKeepsStream  = 0x40
+	flagOffersPorts  = 0x80
 )
 
 func (h hello) flags() (flags byte) {
 	if h.controlSends {
 		flags |= flagControlSends
+	}
+	if h.offersPorts {
+		flags |= flagOffersPorts
+	}
+	if h.keepsStream {
+		flags |= flagKeepsStream
 	}
 	return flags
 }
@@ -51,7 +73,8 @@ func (h hello) bytes() []byte {
 	return binary.BigEndian.AppendUint32(b, uint32(h.maxMessage))
 }
 
-var protocolNames = map[Protocol]string{ProtocolQP: "package qp", ProtocolStream: "a stream of package socket", ProtocolGroup: "package group"}
+var protocolNames = map[Protocol]string{ProtocolQP: "package qp", ProtocolStream: "a stream of package socket", ProtocolGroup: "package group",
+	ProtocolMessages: "a message socket"}
 
 func (p Protocol) String() string {
 	if name, known := protocolNames[p]; known {
@@ -75,7 +98,10 @@ func parseHello(b []byte, want Protocol) (hello, error) {
 	case window > maxDepth || maxMessage < minMaxMessage || maxMessage > maxMaxMessage:
 		return hello{}, protocolError("it offers %d buffers of %d bytes", window, maxMessage)
 	}
-	return hello{protocol: protocol, window: int(window), maxMessage: int(maxMessage), controlSends: b[7]&flagControlSends != 0}, nil
+	return hello{
+		protocol: protocol, window: int(window), maxMessage: int(maxMessage),
+		controlSends: b[7]&flagControlSends != 0, offersPorts: b[7]&flagOffersPorts != 0, keepsStream: b[7]&flagKeepsStream != 0,
+	}, nil
 }
 
 // A frame is a kind, a 4-byte length, and that many bytes.
@@ -86,6 +112,11 @@ const (
 	frameAccept                        // with the answer
 	frameReject                        // with the reason
 	frameProven                        // empty: a request has crossed the RDMA path
+	frameOffer                         // with a proposal
+	frameRatings                       // with a Rating for each pair of ends
+	frameEndpoint                      // with the endpoint for the present pair
+	frameReady                         // empty: the queue pair is connected
+	frameNoPath                        // with the reason why the present pair does not work
 
 	frameHeaderSize = 5
 )
@@ -94,14 +125,21 @@ func appendFrame(b []byte, kind frameKind, body []byte) []byte {
 	return append(binary.BigEndian.AppendUint32(append(b, byte(kind)), uint32(len(body))), body...)
 }
 
-// readFrame returns the body of a frame of the wanted kind. A rejection comes as a *RejectError.
+// reasonFrame returns a frame with the text of err.
+func reasonFrame(kind frameKind, err error) []byte {
+	reason := err.Error()
+	return appendFrame(nil, kind, []byte(reason[:min(len(reason), MaxUserData)]))
+}
+
+// readFrame returns the body of a frame of the wanted kind. A rejection comes as a *RejectError, and the failure of a pair as a pairError.
 func readFrame(r io.Reader, want frameKind) ([]byte, error) {
 	var header [frameHeaderSize]byte
 	if _, err := io.ReadFull(r, header[:]); err != nil {
 		return nil, err
 	}
 	kind, size := frameKind(header[0]), binary.BigEndian.Uint32(header[1:])
-	if kind != want && kind != frameReject {
+	ofPair := want == frameEndpoint || want == frameReady || want == frameProven
+	if kind != want && kind != frameReject && (kind != frameNoPath || !ofPair) {
 		return nil, protocolError("it sent handshake frame %d in place of %d", kind, want)
 	}
 	if size > MaxUserData {
@@ -111,8 +149,11 @@ func readFrame(r io.Reader, want frameKind) ([]byte, error) {
 	if _, err := io.ReadFull(r, body); err != nil {
 		return nil, err
 	}
-	if kind == frameReject {
+	switch kind {
+	case frameReject:
 		return nil, &RejectError{Reason: string(body)}
+	case frameNoPath:
+		return nil, pairError{fmt.Errorf("the peer says %.*q", longestReason, body)}
 	}
 	return body, nil
 }
@@ -122,44 +163,32 @@ type RejectError struct {
 	Reason string // the peer's own words
 }
 
+// longestReason is how much of a peer's words an error shows.
+const longestReason = 512
+
 func (e *RejectError) Error() string {
-	const longest = 512
-	return fmt.Sprintf("the peer rejected the connection: %.*q", longest, e.Reason)
+	return fmt.Sprintf("the peer rejected the connection: %.*q", longestReason, e.Reason)
 }
 
 // Unwrap returns ErrRejected.
 func (*RejectError) Unwrap() error { return fault.ErrRejected }
 
-// rejection returns the connection manager's private data that gives err as the reason.
-func rejection(err error, room int) []byte {
-	reason := err.Error()
-	reason = reason[:min(len(reason), room-len(magic)-1)]
-	return append(append([]byte(magic), byte(len(reason))), reason...)
-}
-
-func parseRejection(b []byte) (reason string, ours bool) {
-	const start = len(magic) + 1
-	if len(b) < start || string(b[:len(magic)]) != magic || int(b[start-1]) > len(b)-start {
-		return "", false
+// judge runs the accept hook, and returns the answer for the peer or the refusal. clock is that of a Listener, or nil.
+func (c *Conn) judge(ctx context.Context, clock *dialerClock) (answer []byte, refusal error) {
+	clock.greeted()
+	if clock != nil {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, clock.limit)
+		defer cancel()
 	}
-	return string(b[start:][:b[start-1]]), true
-}
-
-// judge runs the accept hook, and returns the frame that tells the peer, and the refusal if it is one.
-func (c *Conn) judge(ctx context.Context) (frame []byte, refusal error) {
-	var answer []byte
 	if c.config.Accept != nil {
 		answer, refusal = c.config.Accept(ctx, c)
 	}
 	if refusal == nil && len(answer) > MaxUserData {
-		refusal = fault.Invalid("the accept hook's answer has %d bytes, but the limit is %d", len(answer), MaxUserData)
-	}
-	if refusal != nil {
-		reason := refusal.Error()
-		return appendFrame(nil, frameReject, []byte(reason[:min(len(reason), MaxUserData)])), refusal
+		refusal = fault.Exceeded("answer", len(answer), MaxUserData, "the accept hook's answer has %d bytes, but the limit is %d", len(answer), MaxUserData)
 	}
 	if answer == nil {
 		answer = c.config.UserData
 	}
-	return appendFrame(nil, frameAccept, answer), nil
+	return answer, refusal
 }

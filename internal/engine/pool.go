@@ -110,7 +110,7 @@ func (p *Pool) grow() error {
 	const leastRegion = 4096
 	stride := alignUp(p.size)
 	count := min(max(leastRegion/stride, p.made/2, 1), p.limit-p.made)
-	mr, err := p.domain.pd.Alloc(count*stride, uverbs.LocalWrite)
+	mr, err := p.domain.pd.Alloc(count*stride, bufferAccess)
 	if err != nil {
 		return err
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/pureverbs/pureverbs/cm"
 	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/handshake"
 	"github.com/pureverbs/pureverbs/internal/testbed"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
@@ -28,6 +29,8 @@ const (
 
 	// ownHello differs in a flag that the first release ignores: control messages may be sends.
 	ownHello = "pvrb\x01\x01\x01\x01" + "\x00\x00\x00\x08" + "\x00\x00\x80\x00"
+	// ownStreamHello has another: the sender offers its ports.
+	ownStreamHello = "pvrb\x01\x01\x01\x81" + "\x00\x00\x00\x08" + "\x00\x00\x80\x00"
 )
 
 func greeter(node *testbed.Node) Config {
@@ -102,6 +105,7 @@ func TestGoldenHellos(t *testing.T) {
 		goldenHello: {protocol: ProtocolQP, window: 8, maxMessage: 32 << 10},
 		"pvrb\x01\x01\x02\x00\x00\x00\x20\x00\x00\x00\x00\x40": {protocol: ProtocolStream, window: 8192, maxMessage: 64},
 		"pvrb\x01\x01\x03\x00\x00\x00\x00\x00\x40\x00\x00\x00": {protocol: ProtocolGroup, maxMessage: 1 << 30},
+		"pvrb\x01\x01\x04\xc0\x00\x00\x00\x01\x00\x00\x00\x40": {protocol: ProtocolMessages, window: 1, maxMessage: 64, offersPorts: true, keepsStream: true},
 		"pvrb\x01\x01\x03\x01\x00\x00\x00\x00\x40\x00\x00\x00": {protocol: ProtocolGroup, maxMessage: 1 << 30, controlSends: true},
 	} {
 		later := text[:5] + "\x09" + text[6:7] + string([]byte{text[7] | 0x3e}) + text[8:] + "more" // as a newer release might say it
@@ -153,12 +157,12 @@ func TestGoldenListen(t *testing.T) {
 		_ = peer.Send(testbed.Context(t), work.OpSend, []byte(goldenGreeting), 0) // the answer shows that it arrived
 		wantMessage(t, peer, Result{}, verdict)
 	}
-	wantBytes(t, rejection(errors.New("no"), cm.MaxRejectData), goldenRefusal)
+	wantBytes(t, handshake.AppendRejection(nil, "no", cm.MaxRejectData), goldenRefusal)
 }
 
 func TestGoldenHandshake(t *testing.T) {
 	a, b := testbed.Pair(t)
-	peer, err := Prepare(literal(b, ""), netip.Addr{})
+	peer, err := Prepare(literal(b, ""))
 	closeLater(t, peer, err)
 	near, far := net.Pipe()
 	defer far.Close()
@@ -170,7 +174,7 @@ func TestGoldenHandshake(t *testing.T) {
 		expect.OK(t, errors.Join(writeErr, readErr))
 		return in
 	}
-	wantBytes(t, swap([]byte(goldenHello)), ownHello)
+	wantBytes(t, swap([]byte(goldenHello)), ownStreamHello)
 	own, err := peer.Endpoint().MarshalBinary() // whose bytes package uverbs pins
 	expect.OK(t, err)
 	const endpointSize = 35

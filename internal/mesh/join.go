@@ -12,7 +12,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/pureverbs/pureverbs/cm"
 	"github.com/pureverbs/pureverbs/internal/engine"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -27,6 +26,8 @@ type Config struct {
 	Spin    time.Duration
 	QP      uverbs.ConnectConfig
 	Logger  *slog.Logger
+
+	MeetOverTCP bool
 }
 
 const (
@@ -47,7 +48,7 @@ const (
 // checked returns c with each address as parseMember spells it.
 func (c Config) checked() (Config, error) {
 	if c.Lanes < 0 || c.Lanes > MaxLanes {
-		return c, fault.Invalid("Lanes is %d, but must be between 1 and %d", c.Lanes, MaxLanes)
+		return c, fault.OutOfRange("Lanes", c.Lanes, MaxLanes, "Lanes is %d, but must be between 1 and %d", c.Lanes, MaxLanes)
 	}
 	if _, listed := c.Members[c.Rank]; !listed {
 		return c, fault.Invalid("Members has no address for rank %d; list every member, this one too", c.Rank)
@@ -67,20 +68,24 @@ func (c Config) checked() (Config, error) {
 	return c, nil
 }
 
-// device returns the device that has this member's address.
-func (c Config) device(ctx context.Context) (device *uverbs.Device, giveBack func() error, err error) {
-	if c.Device != nil {
-		return c.Device, func() error { return nil }, nil
+// lane returns the settings of a lane, apart from its domain.
+func (c Config) lane() engine.Config {
+	lane := engine.Config{
+		Protocol: engine.ProtocolGroup, QP: c.QP, Logger: c.Logger, Meeting: engine.MeetingIf(c.MeetOverTCP),
+		SendDepth: deepLane, RecvDepth: controlWindow, MaxMessage: controlBufferSize,
 	}
-	route, err := cm.Resolve(ctx, c.Members[c.Rank], cm.Config{})
+	if len(c.Members) > largeMesh {
+		lane.SendDepth = shallowLane
+	}
+	return lane
+}
+
+func listen(addr string, config engine.Config) (*engine.Listener, error) {
+	listener, err := engine.Listen(addr, config)
 	if err != nil {
-		return nil, nil, fmt.Errorf("find the device with this member's address: %w", err)
+		return nil, fmt.Errorf("%w; is that this host's address, and is the rank right?", err)
 	}
-	name := route.DeviceName()
-	if err := route.Close(); err != nil {
-		return nil, nil, err
-	}
-	return engine.BorrowDevice(name, nil)
+	return listener, nil
 }
 
 // Join returns once this member has all its lanes.
@@ -99,16 +104,11 @@ func Join(ctx context.Context, config Config) (*Mesh, error) {
 	}
 	m := &Mesh{
 		rank: config.Rank, domain: domain, giveBack: giveBack, lanes: cmp.Or(config.Lanes, 1),
-		conn: engine.Config{
-			Protocol: engine.ProtocolGroup, Domain: domain, QP: config.QP, Logger: config.Logger,
-			SendDepth: deepLane, RecvDepth: controlWindow, MaxMessage: controlBufferSize,
-		},
+		conn:  config.lane(),
 		peers: map[int]*peer{}, done: make(chan struct{}), collectives: map[Channel]*collective{}, ownChannels: map[Channel]bool{},
 		subscribers: map[Channel]func(int, []byte){}, pairing: map[pairing]bool{}, watchers: map[*func()]struct{}{},
 	}
-	if len(config.Members) > largeMesh {
-		m.conn.SendDepth = shallowLane
-	}
+	m.conn.Domain = domain
 	m.closing = sync.OnceValue(m.close)
 	if err := m.join(ctx, config.Members); err != nil {
 		return nil, errors.Join(err, m.Close())
@@ -140,8 +140,8 @@ func (m *Mesh) join(ctx context.Context, members map[int]string) (err error) {
 	}
 	listening := m.conn
 	listening.Accept = m.answer
-	if m.listener, err = engine.Listen(m.self.addr, listening); err != nil {
-		return fmt.Errorf("%w; is that this host's address, and is the rank right?", err)
+	if m.listener, err = listen(m.self.addr, listening); err != nil {
+		return err
 	}
 	m.workers.Go(m.accept)
 	return m.connect(ctx, peers)
@@ -232,6 +232,11 @@ func (m *Mesh) connect(ctx context.Context, peers []*peer) error {
 
 // giveUp names the members that have not come, to the caller and to those who wait for them too. mu is held.
 func (m *Mesh) giveUp(missing []*peer, cause error) error {
+	if rank, found := awaitedBy(missing[0].obstacle); found {
+		if i := slices.IndexFunc(missing, func(p *peer) bool { return p.rank == rank }); i >= 0 {
+			missing[0], missing[i] = missing[i], missing[0]
+		}
+	}
 	p := missing[0]
 	if m.roster != 0 && p.incarnation == 0 {
 		m.report(p)
@@ -246,7 +251,11 @@ func (m *Mesh) giveUp(missing []*peer, cause error) error {
 	if m.stranger != nil {
 		more += fmt.Sprintf("; %v", m.stranger)
 	}
-	return &MemberError{Rank: p.rank, Err: fmt.Errorf("it has not joined from %q (%w); check that it runs, with the same members%s", p.addr, cause, more)}
+	return notJoined(p.rank, p.addr, cause, more)
+}
+
+func notJoined(rank int, addr string, cause error, more string) error {
+	return &MemberError{Rank: rank, Err: fmt.Errorf("it has not joined from %q (%w); check that it runs, with the same members%s", addr, cause, more)}
 }
 
 func ranksOf(peers []*peer) []int {

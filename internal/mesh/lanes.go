@@ -21,7 +21,7 @@ func (m *Mesh) greet(to, lane int) greeting {
 
 // dial brings up the lanes to a member, and keeps trying while it is not there.
 func (m *Mesh) dial(ctx context.Context, p *peer) {
-	for lane, pause := 0, firstPause; lane < m.lanes; {
+	for lane, pause := 0, firstPause; lane < m.lanes && ctx.Err() == nil; {
 		err := m.dialLane(ctx, p, lane)
 		if err == nil {
 			lane++
@@ -37,13 +37,17 @@ func (m *Mesh) dial(ctx context.Context, p *peer) {
 		if ctx.Err() != nil {
 			return
 		}
-		select {
-		case <-time.After(pause):
-			pause = min(2*pause, longestPause)
-		case <-ctx.Done():
-			return
-		}
+		pause = rest(ctx, pause)
 	}
+}
+
+// rest waits between two attempts, and returns how long to wait the next time.
+func rest(ctx context.Context, pause time.Duration) time.Duration {
+	select {
+	case <-time.After(pause):
+	case <-ctx.Done():
+	}
+	return min(2*pause, longestPause)
 }
 
 // isFinal reports whether waiting for the member cannot cure an error of a dial.
@@ -58,7 +62,15 @@ func (m *Mesh) dialLane(ctx context.Context, p *peer, lane int) error {
 	config := m.conn
 	m.mu.Lock()
 	config.UserData = m.greet(p.rank, lane).bytes()
+	first := p.lanes[0]
 	m.mu.Unlock()
+	if first != nil && first.MetOverTCP() { // the pair of ports is known, and need not be sought again
+		var err error
+		if config, err = first.SamePath(config); err != nil {
+			return err
+		}
+		config.Meeting = engine.MeetAlways
+	}
 	conn, err := engine.Dial(ctx, p.addr, config)
 	if err != nil {
 		return err

@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"math/rand/v2"
-	"net/netip"
 
 	"github.com/pureverbs/pureverbs/internal/engine"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -99,19 +98,16 @@ func (t *Team) enterPairing(ctx context.Context, rank int) (leave func(), err er
 	}, nil
 }
 
-// prepareConn creates a queue pair at the address of the lanes to a member.
+// prepareConn creates a queue pair that takes the path of the lanes to a member.
 func (t *Team) prepareConn(rank, sendDepth, recvDepth int) (*engine.Conn, error) {
-	lane := t.Lane(rank, 0)
-	config := engine.Config{
+	config, err := t.Lane(rank, 0).SamePath(engine.Config{
 		Foreign: true, DirectRecv: true, Domain: t.mesh.domain, QP: t.mesh.conn.QP, Logger: t.mesh.conn.Logger,
-		SendDepth: sendDepth, RecvDepth: recvDepth, MaxSendSGE: 1, LocalAddr: lane.LocalAddr(), Port: lane.QP().Config().Port,
+		SendDepth: sendDepth, RecvDepth: recvDepth, MaxSendSGE: 1,
+	})
+	if err != nil {
+		return nil, t.Blame(rank, err)
 	}
-	conn, err := engine.Prepare(config, netip.Addr{})
-	if errors.Is(err, uverbs.ErrInvalid) {
-		config.LocalAddr = netip.AddrPort{} // on InfiniBand, an IP address is no GID
-		return engine.Prepare(config, netip.Addr{})
-	}
-	return conn, err
+	return engine.Prepare(config)
 }
 
 func (t *Team) pair(ctx context.Context, rank int, conn *engine.Conn, prepare func(*engine.Conn, *Team) error) (err error) {

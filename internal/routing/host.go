@@ -201,3 +201,20 @@ func Summarize(devices []kernel.Device) string {
 	}
 	return strings.Join(names, ", ")
 }
+
+// DeviceWith returns the device that has one of this host's IP addresses.
+func DeviceWith(system kernel.System, addr netip.Addr) (kernel.Device, bool) {
+	devices, err := system.Devices()
+	if err != nil {
+		return kernel.Device{}, false
+	}
+	host, err := Survey(system, devices)
+	if err != nil {
+		return kernel.Device{}, false
+	}
+	local, found := host.Having(addr)
+	if !found {
+		return kernel.Device{}, false
+	}
+	return *local.Port.Device, true
+}

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/kernel"
 )
 
 // A Target is a "host:port" whose host has been looked up.
@@ -79,5 +80,11 @@ func (t Target) ListenAddrs() []netip.Addr {
 	return t.Addrs
 }
 
-// At returns "host:port" for one of t's addresses.
-func (t Target) At(addr netip.Addr) string { return netip.AddrPortFrom(addr, t.Port).String() }
+// TCPAddress returns where TCP finds "host:port". It keeps the made-up addresses of in-process devices off the real network.
+func TCPAddress(system kernel.System, addr string) string {
+	addr = strings.TrimSpace(addr)
+	if _, port, err := net.SplitHostPort(addr); err == nil && system != kernel.Host() {
+		return net.JoinHostPort("127.0.0.1", port)
+	}
+	return addr
+}

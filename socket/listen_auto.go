@@ -1,0 +1,104 @@
+package socket
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/uverbs"
+)
+
+// openAuto listens for both transports on one port, or for TCP alone.
+func (l *Listener) openAuto(ctx context.Context, c *ListenConfig, addr string) (err error) {
+	l.config.Meeting = engine.MeetNever
+	host, port, _ := net.SplitHostPort(strings.TrimSpace(addr)) // TCP is about to judge the address
+	for attempt := 1; ; attempt++ {
+		if l.tcp, err = listenTCP(ctx, net.ListenConfig{KeepAlive: c.KeepAlive}, c.Device, addr); err != nil {
+			return err
+		}
+		l.rdmaAddrs = rdmaAddrs(host, l.tcp.Addr().(*net.TCPAddr).AddrPort(), c.Device)
+		l.rdma, err = l.listenRDMA()
+		if !errors.Is(err, syscall.EADDRINUSE) || errors.Is(err, uverbs.ErrUnsupported) { // the latter is an iWARP device, whose port our own TCP has
+			l.fallBack(addr, err)
+			return nil
+		}
+		// Carrying on with TCP alone would send "auto" dialers to whoever has the RDMA port.
+		err = errors.Join(err, l.tcp.Close())
+		if strings.Trim(port, "0") != "" || attempt == engine.PortAttempts {
+			return err
+		}
+	}
+}
+
+// rdmaAddrs returns where to listen for RDMA, in order of preference, beside a TCP listener for host that has got the address bound.
+func rdmaAddrs(host string, bound netip.AddrPort, device *uverbs.Device) []string {
+	named := net.JoinHostPort(host, strconv.Itoa(int(bound.Port())))
+	if _, err := netip.ParseAddr(host); err == nil || host == "" || inProcess(device) {
+		return []string{named}
+	}
+	addrs := []string{netip.AddrPortFrom(bound.Addr().Unmap(), bound.Port()).String()}
+	if bound.Addr().IsLoopback() { // which other hosts are not to reach
+		return addrs
+	}
+	return append(addrs, named) // another of the name's addresses may have RDMA
+}
+
+func (l *Listener) listenRDMA() (listener *engine.Listener, err error) {
+	for _, addr := range l.rdmaAddrs {
+		if listener, err = engine.Listen(addr, l.config); !errors.Is(err, uverbs.ErrNoDevice) && !errors.Is(err, uverbs.ErrUnsupported) {
+			break
+		}
+	}
+	return listener, err
+}
+
+// serveAuto accepts over RDMA for as long as that works, and listens again when the address has a device once more.
+func (l *Listener) serveAuto() {
+	const firstPause, longestPause = 100 * time.Millisecond, 5 * time.Second
+	rdma := l.rdma
+	for pause := firstPause; ; pause = min(2*pause, longestPause) {
+		if rdma != nil {
+			err := l.acceptUntilError(rdma)
+			l.rdmaCloseErr, pause = rdma.Close(), firstPause
+			if l.ctx.Err() != nil {
+				return
+			}
+			l.fallBack(l.addr.String(), err)
+		}
+		if l.config.Device != nil || l.addr.IP.IsLoopback() { // a device that was lost stays lost
+			return
+		}
+		select {
+		case <-time.After(pause):
+		case <-l.ctx.Done():
+			return
+		}
+		var err error
+		if rdma, err = l.listenRDMA(); err == nil {
+			l.fallBack(l.addr.String(), nil)
+		}
+	}
+}
+
+func (l *Listener) fallBack(addr string, why error) {
+	l.mu.Lock()
+	l.fallback = explainFallback(why)
+	l.mu.Unlock()
+	if why != nil {
+		warn(l.config.Logger, "listening on TCP alone", addr, why)
+	}
+}
+
+// Fallback returns why a listener of the network "auto" serves only TCP at present, and otherwise nil.
+// Unless ListenConfig.Device is set, it serves RDMA again within seconds of its address getting a device.
+func (l *Listener) Fallback() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.fallback
+}
