@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -77,11 +78,13 @@ func (q *QP) requestFailed(c *work.Completion) {
 		// The window's key is not what we recorded. If this fails, so will Close.
 		_ = q.unbindWindows()
 	}
-	switch first := q.noteFailure(f); {
-	case !q.node.device.caps.Software:
-	case c.Status == work.StatusBadResponse:
-		go q.failDevice() // it was the provider that found this failure
-	case first && q.queue.Recvs().Pending() > 0:
+	first := q.noteFailure(f)
+	finder, finds := q.queue.(provider.FailureFinder)
+	_, flushes := q.queue.(provider.ReceiveFlusher)
+	switch {
+	case finds && finder.FoundFailure(c):
+		go q.failDevice()
+	case flushes && first && q.queue.Recvs().Pending() > 0:
 		go q.flushReceives() // for those posted since the kernel flushed
 	}
 }
@@ -118,10 +121,10 @@ func (q *QP) react(event *Event) {
 	}
 }
 
-// flushReceives makes rxe flush the receives that were posted in the error state,
-// as hardware does. It flushes only when told to enter that state.
+// flushReceives has a device that must be told flush the receives that were posted in the error state.
 func (q *QP) flushReceives() {
-	if !q.node.device.caps.Software {
+	flusher, needed := q.queue.(provider.ReceiveFlusher)
+	if !needed {
 		return
 	}
 	// After an error here the receives stay pending, and Drain or Close returns them.
@@ -129,7 +132,7 @@ func (q *QP) flushReceives() {
 		if state, err := q.deviceState(); err != nil || state != StateError {
 			return err
 		}
-		return q.modify(StateError, modification{})
+		return flusher.FlushReceives()
 	})
 }
 
