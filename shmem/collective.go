@@ -223,7 +223,7 @@ func (l *lane) relayDownTree(ctx context.Context, rootIndex int, block Block) er
 			if err := l.transfer(ctx, work.OpWrite, child, block, block.Bytes()); err != nil {
 				return err
 			}
-			h.team.Send(child, nil)
+			h.team.Promise(child, nil)
 		}
 	}
 	return nil

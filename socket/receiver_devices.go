@@ -70,7 +70,7 @@ func (r *Receiver) keep(domain *engine.Domain, nextPolls bool, giveBack func() e
 		poller.Go(func() { domain.PollUntil(ctx) })
 	}
 	device := domain.Device()
-	for range device.Events(ctx) { //nolint:revive // only their end matters
+	for range device.Events(ctx) { // only their end matters
 	}
 	cancel()
 	poller.Wait()

@@ -152,6 +152,15 @@ func (t *Team) Sound(rank int) {
 // Send queues at most MaxMail bytes for a member's Receive. It never waits.
 func (t *Team) Send(rank int, payload []byte) { t.send(rank, frameMail, payload) }
 
+// Promise is Send for a call that is about to return nil: closing the mesh reports it if it never arrives.
+func (t *Team) Promise(rank int, payload []byte) {
+	t.mesh.mu.Lock()
+	defer t.mesh.mu.Unlock()
+	t.sendTo(t.index(rank), frameMail, payload)
+	p := t.peer(rank)
+	p.promised = p.mailed
+}
+
 // Notify queues at most MaxNotice bytes for a member's subscriber. It never waits.
 func (t *Team) Notify(rank int, payload []byte) { t.send(rank, frameNotice, payload) }
 

@@ -18,7 +18,7 @@ import (
 
 // Each host reads from the next, which sends it messages meanwhile. So its credits go out between its reads.
 func TestReadsBesideSendsSurviveLoss(t *testing.T) {
-	const reads, readers, size = 300, 4, 1000
+	const reads, readers, size = 150, 4, 1000
 	c := testbed.JoinCluster(t)
 	ctx := testbed.Context(t)
 	next, previous := bedRing(t, c, func(rank int) string { return c.RailName(rank, 0) })

@@ -1,9 +1,10 @@
-package faults
+package qp_test
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"strings"
 	"testing"
 
@@ -16,41 +17,46 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A documented maximum works, or is refused under the name and with the number that the user wrote.
+// A documented maximum of any package on the engine works, or is refused under the name and with the number that the user wrote.
 func TestDocumentedMaxima(t *testing.T) {
 	node := testbed.One(t)
 	loopback := func(config qp.Config) func(*testing.T) error {
 		return func(t *testing.T) error {
 			config.Device, config.MaxMessage = node.Device, 64
-			conn, err := keep(qp.Loopback(config))(t)
+			conn, err := qp.Loopback(config)
 			if err != nil {
 				return err
 			}
-			received := background(func() error {
+			defer conn.Close()
+			received := make(chan error, 1)
+			go func() {
 				_, err := conn.Recv(testbed.Context(t), make([]byte, 64))
-				return err
-			})
-			return errors.Join(conn.Send(testbed.Context(t), greeting[:1]), received())
+				received <- err
+			}()
+			return errors.Join(conn.Send(testbed.Context(t), []byte{1}), <-received)
 		}
 	}
 	domain := func(t *testing.T) error {
-		d, err := keep(qp.NewDomain(node.Device, qp.DomainConfig{MaxMessage: 64, RecvBuffers: 8192}))(t)
+		d, err := qp.NewDomain(node.Device, qp.DomainConfig{MaxMessage: 64, RecvBuffers: 8192})
 		if err != nil {
 			return err
 		}
+		defer d.Close()
 		return loopback(qp.Config{Domain: d, RecvDepth: 8192})(t)
 	}
 	messages := func(config socket.Config) func(*testing.T) error {
 		return func(t *testing.T) error {
 			config.Device, config.BufferSize = node.Device, 64
-			receiver, err := keep(socket.ListenMessages("rdma", on(node).newAddr(), config))(t)
+			receiver, err := socket.ListenMessages("rdma", netip.AddrPortFrom(node.Addr, 0).String(), config)
 			if err != nil {
 				return err
 			}
-			sender, err := keep(socket.DialSender(testbed.Context(t), "rdma", receiver.Addr().String(), config))(t)
+			defer receiver.Close()
+			sender, err := socket.DialSender(testbed.Context(t), "rdma", receiver.Addr().String(), config)
 			if err != nil {
 				return err
 			}
+			defer sender.Close()
 			return errors.Join(sender.Send(1), sender.Close())
 		}
 	}
