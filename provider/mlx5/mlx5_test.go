@@ -88,9 +88,9 @@ func TestQueuePairsGetRegistersOfTheirOwnUpToABound(t *testing.T) {
 	for name, test := range map[string]struct {
 		pageSize    int
 		uarsPerPage uint32
-		pages       int
+		pages, own  int // own counts the QPs with a register: a page's are all used
 	}{
-		"4 KiB pages": {4096, 1, 9}, "64 KiB pages": {65536, 1, 9}, "64 KiB pages of 4 KiB UARs": {65536, 16, 2},
+		"4 KiB pages": {4096, 1, 9, 16}, "64 KiB pages": {65536, 1, 9, 16}, "64 KiB pages of 4 KiB UARs": {65536, 16, 2, 32},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, func(f *fakeKernel) { f.pageSize, f.limits.NumUARsPerPage = test.pageSize, test.uarsPerPage })
@@ -103,7 +103,7 @@ func TestQueuePairsGetRegistersOfTheirOwnUpToABound(t *testing.T) {
 				wqe := q.fetch()[0]
 				offset := bytes.Index(q.page, wqe)
 				switch register := [2]uint32{q.in.BFRegIndex, uint32(offset)}; {
-				case i >= 16:
+				case i >= test.own:
 					if q.in.BFRegIndex != firstUAR || offset >= 0 || !bytes.HasPrefix(q.page[0x800:], wqe[:8]) {
 						t.Fatalf("QP %d does not ring the plain doorbell", i)
 					}
