@@ -5,23 +5,41 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"net/netip"
 	"runtime"
+	"slices"
 	"strings"
 
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/routing"
 )
 
 // Diagnose checks whether RDMA will work in this process, and says what to do
-// where it will not. It looks at modules, device nodes, permissions, locked
-// memory, the network namespace, links, GIDs and MTUs, and moves data over a
-// queue pair that is connected to itself. It runs no other program.
+// where it will not. It looks at modules, device nodes, permissions, locked memory,
+// cgroups, the network namespace, links, GIDs, partitions and MTUs. On each port it
+// moves data over a queue pair that is connected to itself, and connects to the
+// port's own IP addresses through the connection manager. It runs no other program.
 //
-// Unless peer is the zero Addr, it examines the device on the route to peer, and
-// has the kernel resolve the next hop's link-layer address, which can take a
-// second. It sends the peer nothing else, so the peer need not be running anything.
+// Unless peer is the zero Addr, it examines the way that a dial of peer takes. To an
+// address on an RDMA network it sends one request to connect, which the peer's kernel
+// refuses. To any other address it tries TCP port 9, and then examines every device, as
+// programs meet there over TCP. The peer need not be running anything. Each check that
+// gets no answer takes up to ten seconds.
 func Diagnose(ctx context.Context, peer netip.Addr) Report {
 	return diagnose(ctx, kernel.Host(), kernel.HostSetup(), peer)
+}
+
+// DiagnoseHost is Diagnose for a peer that is given by its name or its address.
+// If the name has addresses on RDMA networks, those decide the result.
+func DiagnoseHost(ctx context.Context, host string) Report {
+	target, err := routing.LookUp(ctx, net.JoinHostPort(host, "0"))
+	report := diagnose(ctx, kernel.Host(), kernel.HostSetup(), target.Addrs...)
+	if err != nil {
+		report.Usable = nil
+		scribe{report: &report}.fail(checkName, err.Error(), "check the spelling, add the name to /etc/hosts or the DNS, or give an IP address")
+	}
+	return report
 }
 
 const (
@@ -33,55 +51,77 @@ const (
 // A diagnosis is one run of Diagnose.
 type diagnosis struct {
 	scribe
-	system kernel.System
+	system  kernel.System
+	devices []kernel.Device
+	usable  []kernel.Device // those among which programs choose: they have a provider, a node and an active port
+	host    *routing.Host   // of the usable devices
+	hasCM   bool
 }
 
-// A peerRoute is the way to the peer. The zero value stands for no peer.
-type peerRoute struct {
-	peer netip.Addr
-	kernel.Route
-}
-
-func diagnose(ctx context.Context, system kernel.System, setup kernel.Setup, peer netip.Addr) Report {
+func diagnose(ctx context.Context, system kernel.System, setup kernel.Setup, peers ...netip.Addr) Report {
 	var report Report
-	d := diagnosis{scribe{report: &report}, system}
-	devices, err := system.Devices()
-	if err != nil {
-		d.fail(checkModules, err.Error(), "let the process use RDMA netlink, or read /sys/class/infiniband")
+	d := diagnosis{scribe: scribe{report: &report}, system: system, hasCM: setup.CM == nil}
+	if !d.survey(setup) {
 		return report
 	}
-	if len(devices) == 0 {
-		d.explainNoDevice(setup)
-		return report
-	}
-	d.pass(checkModules, "the kernel lists "+summarize(devices))
 	d.examineMemlock()
-	if setup.CM != nil {
-		detail, remedy := splitRemedy(setup.CM)
-		d.warn(checkCM, "verbs work, but connecting by address will not: "+detail, remedy)
-	} else {
+	if d.hasCM {
 		d.pass(checkCM, "the connection manager's node can be opened")
+	} else {
+		detail, remedy := splitRemedy(setup.CM)
+		d.warn(checkCM, "verbs work, and programs can meet over TCP, but none can connect through the connection manager: "+detail, remedy)
 	}
-
-	// Without a way to the peer every device is examined, since one may show why.
-	var route peerRoute
-	if peer.IsValid() {
-		route, devices = d.examineRoute(peer, devices)
-	}
-	for _, dev := range devices {
-		if d.examineDevice(ctx, dev, route) && peer.IsValid() == route.peer.IsValid() {
-			report.Usable = append(report.Usable, dev.Name)
+	for _, way := range d.findWays(ctx, peers) {
+		d.examineDevices(ctx, &way)
+		if way.givenUp && d.examineTCPPeer(ctx, way.peer, d.netdevName(way.from.Ifindex)) {
+			d.examineDevices(ctx, &peerWay{kind: wayTCP, peer: way.peer})
 		}
 	}
 	return report
+}
+
+func (d diagnosis) examineDevices(ctx context.Context, way *peerWay) {
+	for _, dev := range d.devices {
+		if way.kind == wayRDMA && way.from.Port.Device.Name != dev.Name {
+			continue
+		}
+		if d.examineDevice(ctx, dev, way) && way.kind != wayBlocked && !slices.Contains(d.report.Usable, dev.Name) {
+			d.report.Usable = append(d.report.Usable, dev.Name)
+		}
+	}
+}
+
+// survey reports whether there is anything to examine.
+func (d *diagnosis) survey(setup kernel.Setup) bool {
+	var err error
+	if d.devices, err = d.system.Devices(); err != nil {
+		d.fail(checkModules, err.Error(), "let the process use RDMA netlink, or read /sys/class/infiniband")
+		return false
+	}
+	if len(d.devices) == 0 {
+		d.explainNoDevice(setup)
+		return false
+	}
+	d.pass(checkModules, "the kernel lists "+summarize(d.devices))
+	d.usable = slices.DeleteFunc(slices.Clone(d.devices), func(dev kernel.Device) bool {
+		info := describe(dev)
+		return info.Err != nil || !info.Active
+	})
+	if d.host, err = routing.Survey(d.system, d.usable); err != nil {
+		d.fail(checkNamespace, err.Error(), "let the process use routing netlink")
+	}
+	return err == nil
 }
 
 func splitRemedy(err error) (detail, remedy string) {
 	if setup, ok := errors.AsType[*kernel.SetupError](err); ok {
 		return setup.Cause.Error(), setup.Remedy
 	}
-	if errors.Is(err, ErrMemlock) {
+	switch {
+	case errors.Is(err, ErrMemlock):
 		return err.Error(), remedyMemlock
+	case errors.Is(err, ErrUnsupported):
+		return err.Error(), "upgrade what that names, or use another device"
 	}
 	return err.Error(), remedyKernelLog
 }
@@ -106,6 +146,9 @@ func (d diagnosis) explainNoDevice(setup kernel.Setup) {
 	}
 }
 
+// connectionMemory is what a connection of package qp locks for receiving, with the default settings.
+const connectionMemory = 352 << 10
+
 func (d diagnosis) examineMemlock() {
 	const ample = 1 << 30
 	limit := d.system.Memory().LockLimit
@@ -117,60 +160,41 @@ func (d diagnosis) examineMemlock() {
 		d.pass(checkMemlock, fmt.Sprintf("the process can register %d MiB of memory", limit>>20))
 	case limit < loopbackMemory:
 		d.fail(checkMemlock, detail, remedyMemlock)
+	case limit < connectionMemory:
+		d.warn(checkMemlock, fmt.Sprintf("%s, so only small buffers work: with its defaults, package qp needs %d KiB for one connection",
+			detail, connectionMemory>>10), remedyMemlock)
 	default:
 		d.warn(checkMemlock, detail, remedyMemlock)
 	}
 }
 
-// examineRoute narrows devices to those that may lead to peer. If there is none,
-// it returns the zero peerRoute and all of them.
-func (d diagnosis) examineRoute(peer netip.Addr, devices []kernel.Device) (peerRoute, []kernel.Device) {
-	route, err := d.system.Route(peer, 0)
-	if err != nil {
-		d.fail(checkRoute, err.Error(), "check the address, bring up an interface on the peer's network, or add a route with `ip route add`")
-		return peerRoute{}, devices
-	}
-	nic, _ := d.system.Interface(route.Ifindex) // the name is only for the text
-	detail := fmt.Sprintf("%v is reached from %v on %s", peer, route.Source, nic.Name)
-	device, err := openForPeer(d.system, peer)
-	if err == nil {
-		defer device.Close()
-		d.pass(checkRoute, detail+", which belongs to "+device.Name())
-		return peerRoute{peer, route}, []kernel.Device{device.kernel.Device}
-	}
-	if !errors.Is(err, ErrNoDevice) {
-		d.fail(checkRoute, detail+", whose device does not open", "fix that device's failure")
-		return peerRoute{}, devices
-	}
-	if native := d.infiniBandDevices(devices); len(native) > 0 {
-		d.warn(checkRoute, detail+", but InfiniBand does not follow IP routes", "check that the peer is on the fabric of "+summarize(native))
-		return peerRoute{peer, route}, native
-	}
-	d.fail(checkRoute, detail+", which has no RDMA device", fmt.Sprintf(
-		"use an address of the peer that %s can reach, or add a device with `pureverbs link add NAME %s`", summarize(devices), nic.Name))
-	return peerRoute{}, devices
-}
-
-func (d diagnosis) infiniBandDevices(devices []kernel.Device) []kernel.Device {
-	var native []kernel.Device
-	for _, dev := range devices {
-		if device, err := open(d.system, dev); err == nil {
-			port, err := device.Port(0)
-			if errors.Join(err, device.Close()) == nil && !port.Ethernet {
-				native = append(native, dev)
-			}
+// examineCgroups runs before the device is opened, so that the counts are those of other programs.
+func (d diagnosis) examineCgroups() {
+	ample := map[string]int{kernel.CgroupHandles: 8, kernel.CgroupObjects: 1000}
+	for _, limit := range kernel.CgroupLimits(d.device) {
+		switch {
+		case limit.Room() == 0:
+			d.fail(checkCgroup, limit.String(), limit.Remedy())
+		case limit.Room() < ample[limit.Resource]:
+			d.warn(checkCgroup, limit.String(), limit.Remedy())
+		default:
+			d.pass(checkCgroup, limit.String())
 		}
 	}
-	return native
 }
 
 // examineDevice reports whether any port works.
-func (d diagnosis) examineDevice(ctx context.Context, dev kernel.Device, route peerRoute) (works bool) {
+func (d diagnosis) examineDevice(ctx context.Context, dev kernel.Device, way *peerWay) (works bool) {
 	d.device = dev.Name
 	if err := describe(dev).Err; errors.Is(err, ErrUnsupported) {
-		d.fail(checkDriver, err.Error(), "use an mlx5 or rxe device, on amd64 or arm64; "+remedyAddRxe)
+		remedy := "use an " + providerNames("or") + " device, on amd64 or arm64; " + remedyAddRxe
+		if len(d.usable) > 0 {
+			remedy = "use another device: " + summarize(d.usable)
+		}
+		d.fail(checkDriver, err.Error(), remedy)
 		return false
 	}
+	d.examineCgroups()
 	device, err := open(d.system, dev)
 	if err != nil {
 		check := checkDriver
@@ -186,8 +210,11 @@ func (d diagnosis) examineDevice(ctx context.Context, dev kernel.Device, route p
 	defer device.Close()
 	d.pass(checkNode, fmt.Sprintf("%s opens, with the %s provider", dev.Node, dev.Driver))
 	for _, port := range dev.Ports {
-		d.port = port.Number
-		works = portDiagnosis{d.scribe, device, port, route}.run(ctx) || works
+		if way.kind != wayRDMA || way.from.Port.Number == port.Number {
+			d.port = port.Number
+			p := portDiagnosis{diagnosis: d, dev: device, listed: port, way: way}
+			works = p.run(ctx) || works
+		}
 	}
 	return works
 }

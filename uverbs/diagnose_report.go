@@ -3,6 +3,7 @@ package uverbs
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 )
 
@@ -27,8 +28,8 @@ func (s Severity) String() string { return nameOf(severityNames, s, "severity") 
 type Finding struct {
 	_ struct{}
 
-	// Check is one of "modules", "memlock", "cm", "route", "driver", "node",
-	// "permissions", "link", "namespace", "gid", "mtu", "loopback" and "neighbor".
+	// Check is one of "modules", "memlock", "cm", "name", "route", "driver", "cgroup", "node",
+	// "permissions", "link", "namespace", "gid", "partition", "mtu", "loopback", "neighbor" and "peer".
 	// Later releases may add others.
 	Check    string
 	Device   string // "" if it concerns the whole machine
@@ -85,16 +86,20 @@ const (
 	checkModules     = "modules"
 	checkMemlock     = "memlock"
 	checkCM          = "cm"
+	checkName        = "name"
 	checkRoute       = "route"
 	checkDriver      = "driver"
+	checkCgroup      = "cgroup"
 	checkNode        = "node"
 	checkPermissions = "permissions"
 	checkLink        = "link"
 	checkNamespace   = "namespace"
 	checkGID         = "gid"
+	checkPartition   = "partition"
 	checkMTU         = "mtu"
 	checkLoopback    = "loopback"
 	checkNeighbor    = "neighbor"
+	checkPeer        = "peer"
 )
 
 // A scribe adds findings about one subject to a report.
@@ -104,9 +109,12 @@ type scribe struct {
 	port   int
 }
 
+// add leaves out a repetition, as where two addresses of the peer lead through one port.
 func (s scribe) add(severity Severity, check, detail, remedy string) {
-	s.report.Findings = append(s.report.Findings,
-		Finding{Check: check, Device: s.device, Port: s.port, Severity: severity, Detail: detail, Remedy: remedy})
+	finding := Finding{Check: check, Device: s.device, Port: s.port, Severity: severity, Detail: detail, Remedy: remedy}
+	if !slices.Contains(s.report.Findings, finding) {
+		s.report.Findings = append(s.report.Findings, finding)
+	}
 }
 
 func (s scribe) pass(check, detail string)         { s.add(SeverityOK, check, detail, "") }

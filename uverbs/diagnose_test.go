@@ -3,6 +3,7 @@ package uverbs
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"net/netip"
 	"slices"
@@ -63,7 +64,8 @@ func wantFinding(t *testing.T, report Report, usable bool, severity Severity, ch
 func TestDiagnoseHealthyMachine(t *testing.T) {
 	machine := diagnosedMachine(t)
 	wantFinding(t, diagnose(t.Context(), machine, kernel.Setup{}, netip.Addr{}), true, SeverityOK, checkLoopback, "intact")
-	wantFinding(t, diagnose(t.Context(), machine, kernel.Setup{}, machine.Addr()), true, SeverityOK, checkNeighbor, "10.0.0.1")
+	wantFinding(t, diagnose(t.Context(), machine, kernel.Setup{}, machine.Addr()), true, SeverityOK, checkPeer, "10.0.0.1 answered")
+	wantFinding(t, diagnose(t.Context(), machine, kernel.Setup{}), true, SeverityOK, checkCM, "listened on 10.0.0.1")
 	wantFinding(t, diagnose(t.Context(), machine, kernel.Setup{}, netip.MustParseAddr("10.9.9.9")), false, SeverityFailure, checkRoute, "ip route add")
 }
 
@@ -84,6 +86,9 @@ func TestDiagnoseOtherDriver(t *testing.T) {
 	for _, keep := range []int{0, 1} {
 		machine := relisted{diagnosedMachine(t), func(devices []kernel.Device) []kernel.Device { return append(devices[:keep], efa) }}
 		wantFinding(t, diagnose(t.Context(), machine, kernel.Setup{}, netip.Addr{}), keep > 0, SeverityFailure, checkDriver, "rdmap0s6: its driver is efa")
+		if report := diagnose(t.Context(), machine, kernel.Setup{}); strings.Contains(fmt.Sprint(report.Findings), "link add") != (keep == 0) {
+			t.Errorf("Soft-RoCE is the remedy only without a usable device, but with %d: %v", keep, report.Findings)
+		}
 	}
 }
 

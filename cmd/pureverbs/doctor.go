@@ -1,10 +1,13 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -15,25 +18,27 @@ import (
 func newDoctorCommand() *cobra.Command {
 	var (
 		asJSON bool
-		peer   netip.Addr
+		peer   string
 	)
 	cmd := &cobra.Command{
-		Use:   "doctor [PEER_IP]",
+		Use:   "doctor [PEER]",
 		Short: "Check whether RDMA will work here, and say how to fix it",
-		Long: "Check modules, device nodes, permissions, locked memory, the network namespace,\n" +
-			"links, GIDs and MTUs, and move data over a queue pair connected to itself.\n" +
-			"With PEER_IP, check the device on the route there; the peer need not run anything.\n\n" +
+		Long: "Check modules, device nodes, permissions, locked memory, cgroups, the network\n" +
+			"namespace, links, GIDs, partitions and MTUs. Move data over a queue pair connected\n" +
+			"to itself, and make a connection through the connection manager.\n" +
+			"With PEER, a host name or an IP address, check the way that a dial of it takes;\n" +
+			"the peer need not run anything.\n\n" +
 			"The exit status is 0 if a device passes, and 1 if none does.",
-		Example: "  pureverbs doctor\n  pureverbs doctor 192.0.2.7 --json",
+		Example: "  pureverbs doctor\n  pureverbs doctor node7\n  pureverbs doctor 192.0.2.7 --json",
 		Args: func(cmd *cobra.Command, args []string) (err error) {
 			if len(args) > 1 {
-				return namedArgs("PEER_IP")(cmd, args)
+				return namedArgs("PEER")(cmd, args)
 			}
-			peer, err = parsePeerIP(args)
+			peer, err = parsePeer(args)
 			return err
 		},
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			report := uverbs.Diagnose(cmd.Context(), peer)
+			report := diagnose(cmd.Context(), peer)
 			if err := cmd.Context().Err(); err != nil {
 				return err
 			}
@@ -54,18 +59,25 @@ func newDoctorCommand() *cobra.Command {
 	return cmd
 }
 
-// parsePeerIP also takes an address as other commands want it: in brackets, or with a port.
-func parsePeerIP(args []string) (netip.Addr, error) {
+func diagnose(ctx context.Context, peer string) uverbs.Report {
+	if peer == "" {
+		return uverbs.Diagnose(ctx, netip.Addr{})
+	}
+	return uverbs.DiagnoseHost(ctx, peer)
+}
+
+// parsePeer also takes a host as other commands want it: in brackets, or with a port.
+func parsePeer(args []string) (string, error) {
 	if len(args) == 0 {
-		return netip.Addr{}, nil
+		return "", nil
 	}
-	text := strings.TrimSpace(args[0])
-	if withPort, err := netip.ParseAddrPort(text); err == nil {
-		return withPort.Addr(), nil
+	peer := strings.TrimSpace(args[0])
+	if host, _, err := net.SplitHostPort(peer); err == nil {
+		peer = host
 	}
-	peer, err := netip.ParseAddr(strings.TrimSuffix(strings.TrimPrefix(text, "["), "]"))
-	if err != nil {
-		return peer, usageErrorf("%q is not an IP address: give the one that the peer has on its RDMA network, such as 192.0.2.7 or fe80::1%%eth0", args[0])
+	peer, err := parseHost(peer)
+	if err != nil || strings.Contains(peer, "/") {
+		return "", usageErrorf("%q is not a host name or an IP address: give one such as node7, 192.0.2.7 or fe80::1%%eth0", args[0])
 	}
 	return peer, nil
 }
@@ -83,7 +95,11 @@ func writeReport(w io.Writer, report uverbs.Report) error {
 		}
 	}
 	if len(report.Usable) > 0 {
-		rows = append(rows, nil, []string{"RDMA works on " + strings.Join(report.Usable, ", ") + "."})
+		verdict := "RDMA works on " + strings.Join(report.Usable, ", ")
+		if slices.ContainsFunc(report.Findings, func(f uverbs.Finding) bool { return f.Severity == uverbs.SeverityWarning }) {
+			verdict += ", as far as the warnings above allow"
+		}
+		rows = append(rows, nil, []string{verdict + "."})
 	}
 	return writeTable(w, rows)
 }

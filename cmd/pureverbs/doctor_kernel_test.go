@@ -3,18 +3,22 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"net"
 	"os"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/testbed"
 	"github.com/pureverbs/pureverbs/internal/testlink"
+	"github.com/pureverbs/pureverbs/qp"
 )
 
 // decodeOutput parses what a command printed with --json.
@@ -59,23 +63,33 @@ func TestDoctorPassesTheGuest(t *testing.T) {
 }
 
 func TestDoctorRoutes(t *testing.T) {
-	dev := testlink.Rxe(t, "sick", "10.79.0.1/24", "fd79::1/64")
+	dev := testlink.Rxe(t, "sick", "10.79.0.1/24", "fd79::1/64", "fe80::9/64")
 	testlink.Dummy(t, "plain", "10.79.1.1/24")
-	doctor(t, "10.79.0.9").wantFinding(t, 0, "ok gid sick", "10.79.0.1")
-	doctor(t, "fd79::9").wantFinding(t, 0, "ok gid sick", "fd79::1")
-	doctor(t, "fe80::9%sicknic").wantFinding(t, 0, "ok gid sick", "fe80::")
+	for _, own := range []string{"10.79.0.1", "fd79::1", "fe80::9%sicknic"} {
+		got, addr := doctor(t, own), strings.TrimSuffix(own, "%sicknic")
+		got.wantFinding(t, 0, "ok gid sick", addr)
+		got.wantFinding(t, 0, "ok peer sick", addr)
+		got.wantFinding(t, 0, "ok cm sick", addr, "connected")
+	}
+	doctor(t, "localhost").wantFinding(t, 0, "ok route", "stands for this host")
 	doctor(t, "fe80::9").wantFinding(t, 1, "failure route", "needs a zone")
 	doctor(t, "10.80.0.9").wantFinding(t, 1, "failure route", "unreachable", "ip route add")
-	doctor(t, "10.79.1.9").wantFinding(t, 1, "failure route", "plain, which has no RDMA device", "link add NAME plain")
 
+	// An interface without an address borrows the source of another.
+	bare := testlink.Rxe(t, "bare")
 	expect.OK(t, netlink.RouteAdd(&netlink.Route{
-		LinkIndex: dev.NIC.Attrs().Index, Dst: netlink.NewIPNet(net.IPv4(10, 79, 2, 9)), Src: net.IPv4(10, 79, 1, 1),
+		LinkIndex: bare.NIC.Attrs().Index, Dst: netlink.NewIPNet(net.IPv4(10, 79, 2, 9)), Src: net.IPv4(10, 79, 1, 1),
 	}))
-	doctor(t, "10.79.2.9").wantFinding(t, 1, "failure gid sick", "starts at 10.79.1.1", "dev sicknic")
+	doctor(t, "10.79.2.9").wantFinding(t, 1, "failure gid bare", "starts at 10.79.1.1", "dev barenic")
 
 	// A dummy interface drops the requests.
 	expect.OK(t, netlink.LinkSetARPOn(dev.NIC))
 	doctor(t, "10.79.0.8").wantFinding(t, 1, "failure neighbor sick", "10.79.0.8", "10.79.0.1", "sicknic")
+
+	// A default route does not make up for the port whose subnet the peer is on.
+	testbed.Configure(t, "ip route add default dev plain; ip link set sicknic down", "ip route del default")
+	dev.AwaitState(t, "DOWN")
+	doctor(t, "10.79.0.8").wantFinding(t, 1, "failure route", "sick, whose port is not active")
 }
 
 func TestDoctorLinkFaults(t *testing.T) {
@@ -83,6 +97,10 @@ func TestDoctorLinkFaults(t *testing.T) {
 	got := doctor(t)
 	got.wantFinding(t, 0, "warning gid sick", "only a link-local address", "dev sicknic")
 	got.wantFinding(t, 0, "warning mtu sick", "1024 bytes of a possible 4096", "sicknic mtu 4192")
+
+	// The driver leaves 80 bytes for headers, and so calls this an MTU of 4096. Connections leave 96.
+	expect.OK(t, netlink.LinkSetMTU(dev.NIC, 4180))
+	doctor(t).wantFinding(t, 0, "warning mtu sick", "2048 bytes of a possible 4096", "sicknic mtu 4192")
 
 	expect.OK(t, netlink.LinkSetMTU(dev.NIC, 300))
 	doctor(t).wantFinding(t, 0, "failure mtu sick", "MTU 300", "sicknic mtu 352")
@@ -94,6 +112,54 @@ func TestDoctorLinkFaults(t *testing.T) {
 	if usable := decodeOutput[reportJSON](t, got).Usable; slices.Contains(usable, "sick") {
 		t.Errorf("usable: %v", usable)
 	}
+}
+
+// connectsToItself reports whether a program can listen on addr, dial that, and send.
+func connectsToItself(ctx context.Context, addr string) error {
+	listener, err := qp.Listen(net.JoinHostPort(addr, "0"), qp.Config{})
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	conn, err := qp.Dial(ctx, listener.Addr().String(), qp.Config{})
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	return conn.Send(ctx, []byte("hello"))
+}
+
+// Whether a flap breaks the management queue pair depends on the kernel, so a dial is the judge.
+func TestDoctorAfterALinkFlap(t *testing.T) {
+	dev := testlink.Rxe(t, "sick", "10.79.0.1/24")
+	expect.OK(t, netlink.LinkSetDown(dev.NIC))
+	dev.AwaitState(t, "DOWN")
+	expect.OK(t, netlink.LinkSetUp(dev.NIC))
+	dev.AwaitState(t, "ACTIVE")
+	dev.AwaitGID(t, "10.79.0.1/24")
+	got := doctor(t, "10.79.0.1")
+	if got.status == 0 {
+		expect.OK(t, connectsToItself(testbed.Context(t), "10.79.0.1"))
+		return
+	}
+	got.wantFinding(t, 1, "failure cm sick", "management queue pair", "link del sick", "link add sick")
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+	defer cancel()
+	if connectsToItself(ctx, "10.79.0.1") == nil {
+		t.Error("doctor fails, but a dial works")
+	}
+}
+
+func TestDoctorNamesTheCgroup(t *testing.T) {
+	limit := testlink.InCgroup(t)
+	testlink.Rxe(t, "sick", "10.79.0.1/24")
+	limit("sick hca_handle=0")
+	doctor(t, "10.79.0.1").wantFinding(t, 1, "failure cgroup sick", testlink.CgroupDir, "hca_handle=0", "hca_handle=max")
+	limit("sick hca_handle=max hca_object=3")
+	doctor(t, "10.79.0.1").wantFinding(t, 1, "failure loopback sick", testlink.CgroupDir, "hca_object=3", "hca_object=max")
+	limit("sick hca_object=50")
+	doctor(t, "10.79.0.1").wantFinding(t, 0, "warning cgroup sick", "hca_object=50")
+	expect.OK(t, connectsToItself(testbed.Context(t), "10.79.0.1"))
 }
 
 func TestDoctorOnAMacvlanOfTheHostsNIC(t *testing.T) {

@@ -5,6 +5,9 @@ package main
 import (
 	"os/exec"
 	"testing"
+
+	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/testbed"
 )
 
 func TestDoctorNamesTheAdapterWithoutADriver(t *testing.T) {
@@ -17,4 +20,33 @@ func TestDoctorNamesTheAdapterWithoutADriver(t *testing.T) {
 	mustRun("rmmod", "mlx5_ib")
 	defer mustRun("mlx5-up")
 	doctor(t).wantFinding(t, 1, "failure modules", "adapter at "+pci, "modprobe mlx5_ib")
+}
+
+// Unlike Soft-RoCE, hardware works from a pod's own interface.
+func TestDoctorInAMacvlanPod(t *testing.T) {
+	testbed.Configure(t, `ip netns add pod; ip link add link eth0 name net1 netns pod type macvlan
+		ip -n pod address add 10.79.3.1/24 dev net1; ip -n pod link set net1 up; ip -n pod link set lo up`,
+		"ip -n pod link del net1; ip netns del pod")
+	awaitGIDs(t, "0a4f:0301")
+	got := outcome{stdout: testbed.Shell(t, "ip netns exec pod pureverbs doctor --json")}
+	got.wantFinding(t, 0, "ok gid mlx5_0", "10.79.3.1")
+	got.wantFinding(t, 0, "ok cm mlx5_0", "10.79.3.1 on net1")
+	testbed.Shell(t, "ip netns exec pod sh -ec 'pureverbs rping -s -a 10.79.3.1 -C 1 & pureverbs rping -c -a 10.79.3.1 -C 1; wait $!'")
+}
+
+func TestDoctorInAVRF(t *testing.T) {
+	testbed.Configure(t, `ip link add blue up type vrf table 91; ip link add link eth0 name fabric master blue up type vlan id 91
+		ip address add 10.79.4.1/24 dev fabric`, "ip link del fabric; ip link del blue")
+	awaitGIDs(t, "0a4f:0401")
+	got := doctor(t, "10.79.4.1")
+	got.wantFinding(t, 0, "ok peer mlx5_0", "10.79.4.1")
+	got.wantFinding(t, 0, "ok cm mlx5_0", "10.79.4.1 on fabric")
+	expect.OK(t, connectsToItself(testbed.Context(t), "10.79.4.1"))
+}
+
+// awaitGIDs waits for an address's entries of both versions of RoCE.
+func awaitGIDs(t *testing.T, hex string) {
+	testbed.Await(t, "the GIDs of "+hex, func() bool {
+		return testbed.Shell(t, "cat /sys/class/infiniband/mlx5_0/ports/1/gids/* | grep -c "+hex+" || true") == "2\n"
+	})
 }

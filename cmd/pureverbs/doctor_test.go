@@ -9,13 +9,14 @@ import (
 
 func TestPeerAsPeopleTypeIt(t *testing.T) {
 	for text, want := range map[string]string{
-		"10.0.0.1\r": "10.0.0.1", "10.0.0.1:7471": "10.0.0.1", "[FD00::1]": "fd00::1", "[fe80::1%eth0]:80": "fe80::1%eth0",
+		"10.0.0.1\r": "10.0.0.1", "10.0.0.1:7471": "10.0.0.1", "[FD00::1]": "FD00::1", "[fe80::1%eth0]:80": "fe80::1%eth0",
+		"fd00::1": "fd00::1", "node7": "node7", " node7.example.org:7471": "node7.example.org",
 	} {
-		if got, err := parsePeerIP([]string{text}); err != nil || got.String() != want {
+		if got, err := parsePeer([]string{text}); err != nil || got != want {
 			t.Errorf("%q gives %v, %v", text, got, err)
 		}
 	}
-	execute(t.Context(), "doctor", "node7").want(t, exitUsage, `"node7" is not an IP address`)
+	execute(t.Context(), "doctor", "10.0.0.0/24").want(t, exitUsage, `"10.0.0.0/24" is not a host name or an IP address`)
 	execute(t.Context(), "doctor", "10.0.0.1", "10.0.0.2").want(t, exitUsage, `unexpected argument "10.0.0.2"`)
 }
 

@@ -74,7 +74,7 @@ func FuzzText(f *testing.F) {
 				t.Errorf("the host %q is dialled as %q, %v", host, again, err)
 			}
 		}
-		if peer, err := parsePeerIP([]string{text}); err == nil && !peer.IsValid() {
+		if peer, err := parsePeer([]string{text}); err == nil && peer == "" {
 			t.Error("it is taken for no peer at all")
 		}
 	})

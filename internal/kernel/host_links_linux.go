@@ -39,7 +39,7 @@ func (h host) Links() ([]Link, error) {
 		attrs := link.Attrs()
 		links[i] = Link{
 			Index: attrs.Index, Names: append([]string{attrs.Name}, attrs.AltNames...), Hardware: attrs.HardwareAddr,
-			Master: attrs.MasterIndex, Bond: link.Type() == "bond",
+			Master: attrs.MasterIndex, Bond: link.Type() == "bond", VRF: link.Type() == "vrf",
 		}
 		switch {
 		case !slices.Contains(stackedKinds, link.Type()):

@@ -50,6 +50,7 @@ type Link struct {
 	Lower  int
 	Master int  // the bond, bridge or VRF that it is part of, or 0
 	Bond   bool // whether it is a bond
+	VRF    bool // whether it is a VRF
 }
 
 // LowerElsewhere stands for an interface of another network namespace, as that beneath a pod's macvlan.

@@ -1,0 +1,164 @@
+package uverbs
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/work"
+)
+
+const (
+	loopbackBytes  = 8 << 10 // two packets at the largest MTU
+	loopbackMemory = 4 * loopbackBytes
+
+	// answerLimit lets the connection manager, which waits 4.3 s for an answer, ask more than once.
+	answerLimit = 10 * time.Second
+)
+
+// A probe is the objects with which one port is tried.
+type probe struct {
+	pd            *PD
+	cq            *CQ
+	first, second *QP
+}
+
+func newProbe(dev *Device, port int, source GID) (_ *probe, err error) {
+	const depth = 4
+	p := new(probe)
+	defer func() {
+		if err != nil {
+			p.close()
+		}
+	}()
+	if p.pd, err = dev.NewPD(); err != nil {
+		return nil, err
+	}
+	if p.cq, err = dev.NewCQ(CQConfig{Size: 4 * depth}); err != nil {
+		return nil, err
+	}
+	config := QPConfig{SendCQ: p.cq, SendDepth: depth, RecvDepth: depth, Port: port, Source: source}
+	if p.first, err = p.pd.NewQP(config); err != nil {
+		return nil, err
+	}
+	p.second, err = p.pd.NewQP(config)
+	return p, err
+}
+
+// close keeps the objects from counting against the next port's limits.
+func (p *probe) close() {
+	if p.pd != nil {
+		p.pd.Close()
+	}
+	if p.cq != nil {
+		p.cq.Close()
+	}
+}
+
+func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool {
+	if !p.fullMember(p.partitions.Default()) {
+		return true
+	}
+	limited, cancel := context.WithTimeout(ctx, answerLimit)
+	defer cancel()
+	err := probe.transfer(limited)
+	if err == nil {
+		p.pass(checkLoopback, fmt.Sprintf("wrote, read and sent %d bytes, and all arrived intact", loopbackBytes))
+		return true
+	}
+	detail, remedy := splitRemedy(err)
+	_, hasRemedy := errors.AsType[*kernel.SetupError](err)
+	switch {
+	case ctx.Err() != nil:
+		remedy = "let the check run to its end"
+	case p.dev.caps.Software && !hasRemedy && !errors.Is(err, ErrMemlock):
+		remedy = p.softwareRemedy(p.source.Ifindex)
+	}
+	p.fail(checkLoopback, detail, remedy)
+	return false
+}
+
+// softwareRemedy is for an interface on which a software device does not hear itself.
+func (p *portDiagnosis) softwareRemedy(ifindex int) string {
+	links, _ := p.system.Links() // without them, the general advice has to do
+	find := func(index int) kernel.Link {
+		if i := slices.IndexFunc(links, func(l kernel.Link) bool { return l.Index == index }); i >= 0 {
+			return links[i]
+		}
+		return kernel.Link{}
+	}
+	const namespace = "Soft-RoCE routes in the host's initial network namespace"
+	switch link := find(ifindex); {
+	case find(link.Master).VRF:
+		return fmt.Sprintf("Soft-RoCE receives nothing through a VRF, so take the interface out with `ip link set %s nomaster`, or use hardware", link.Names[0])
+	case link.Lower == kernel.LowerElsewhere:
+		return namespace + ", so use the host's network (docker run --network host; hostNetwork in Kubernetes), or hardware"
+	}
+	return namespace + ", so add the device on an interface that is there; if it is, let UDP port 4791 through the firewall, and " + remedyKernelLog
+}
+
+// transfer passes a pattern through four parts of a region, each step by another operation.
+func (p *probe) transfer(ctx context.Context) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	qp := p.first
+	region, err := p.pd.Alloc(loopbackMemory, RemoteWrite|RemoteRead)
+	if err != nil {
+		return err
+	}
+	pattern, result := region.Bytes()[:loopbackBytes], region.Bytes()[3*loopbackBytes:]
+	for i := range pattern {
+		pattern[i] = byte(1 + i%251)
+	}
+	part := func(i int) []work.SGE { return []work.SGE{region.Slice(i*loopbackBytes, (i+1)*loopbackBytes)} }
+	second := region.Remote().Slice(loopbackBytes, 2*loopbackBytes)
+	if err := qp.Connect(qp.Endpoint(), ConnectConfig{}); err != nil {
+		return err
+	}
+	if _, err := qp.PostRecv(work.Recv{Local: part(3)}); err != nil {
+		return err
+	}
+	posted, err := qp.PostSend(
+		work.Send{Op: work.OpWrite, Local: part(0), Remote: second},
+		work.Send{Op: work.OpRead, Local: part(2), Remote: second},
+		work.Send{Op: work.OpSend, Local: part(2), Flags: work.Fence})
+	var done [1]work.Completion
+	for pending := posted + 1; pending > 0 && err == nil; pending-- {
+		if _, err = p.cq.Wait(ctx, done[:]); err == nil {
+			err = done[0].Err()
+		}
+	}
+	if err == nil && !bytes.Equal(result, pattern) {
+		return errors.New("the transfer completed, but the data arrived damaged")
+	}
+	return err
+}
+
+// examineNeighbor relies on the kernel resolving the next hop when a RoCE queue pair connects.
+func (p *portDiagnosis) examineNeighbor(probe *probe) bool {
+	if p.way.kind != wayRDMA || !p.attr.Ethernet {
+		return true
+	}
+	err := probe.second.Connect(Endpoint{GID: p.way.peer, QPN: probe.second.Number()}, ConnectConfig{})
+	if err != nil {
+		p.failNeighbor(err)
+		return false
+	}
+	p.pass(checkNeighbor, fmt.Sprintf("the next hop to %v has a link-layer address", p.way.peer))
+	return true
+}
+
+// failNeighbor keeps only the errno, since Connect's own text sends the reader here.
+func (p *portDiagnosis) failNeighbor(err error) {
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		err = errno
+	}
+	p.fail(checkNeighbor, fmt.Sprintf("no link-layer address was found for %v from %s: %v", p.way.peer, p.describeSource(p.way.from.Source), err),
+		"check that the peer is up, and that it or its gateway answers ping through this interface")
+}
