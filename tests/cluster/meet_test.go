@@ -138,9 +138,8 @@ func TestGroupTakesTheRailThatAllHave(t *testing.T) {
 // dropRoCE makes an interface lose its RDMA packets, and nothing else.
 func dropRoCE(t *testing.T, netdev string) {
 	testbed.Configure(t, fmt.Sprintf(`
-		tc qdisc add dev %[1]s root handle 1: prio
-		tc qdisc add dev %[1]s parent 1:3 netem loss 100%%
-		tc filter add dev %[1]s parent 1: protocol ip u32 match ip dport 4791 0xffff flowid 1:3`, netdev), "tc qdisc del dev "+netdev+" root")
+		tc qdisc add dev %[1]s ingress
+		tc filter add dev %[1]s ingress protocol ip u32 match ip dport 4791 0xffff action drop`, netdev), "tc qdisc del dev "+netdev+" ingress")
 }
 
 // dialFirst has the second host dial a listener of the first, and returns its outcome. On the others it returns nil and nil.
