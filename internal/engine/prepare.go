@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"time"
 
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/routing"
@@ -29,6 +30,12 @@ func Prepare(config Config) (*Conn, error) {
 		return nil, closeOnError(c, err)
 	}
 	return c, nil
+}
+
+// RetryTime returns how long a request is sent again before it fails, or 0 once the connection has ended.
+func (c *Conn) RetryTime() time.Duration {
+	attr, _ := c.qp.Query()
+	return attr.AckTimeout * time.Duration(max(attr.Retries, 0)+1)
 }
 
 // MetOverTCP reports whether Dial or Listen has made the connection without the connection manager.

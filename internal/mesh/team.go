@@ -131,13 +131,11 @@ func (t *Team) Expel(rank int, cause error) error {
 	return cmp.Or(t.peer(rank).err, errClosed)
 }
 
-// soundingTime is longer than a lane takes to run out of retries.
-const soundingTime = 3 * time.Second
-
 // Sound waits until a member has answered, which brings in all that it had said
 // before, or has gone. It tells why some other connection to the member has ended.
 func (t *Team) Sound(rank int) {
-	ctx, cancel := context.WithTimeout(background, soundingTime)
+	// A member that is stopped never answers, and a dead one fails its lane within this time.
+	ctx, cancel := context.WithTimeout(background, t.Lane(rank, 0).RetryTime()+time.Second)
 	defer cancel()
 	m, p := t.mesh, t.peer(rank)
 	m.mu.Lock()
