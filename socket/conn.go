@@ -15,6 +15,7 @@ type transport interface {
 	net.Conn
 	io.ReaderFrom
 	io.WriterTo
+	CloseRead() error
 	CloseWrite() error
 }
 
@@ -37,6 +38,13 @@ func (c *Conn) Transport() string {
 		return networkRDMA
 	}
 	return networkTCP
+}
+
+// TCP returns the connection beneath one whose Transport is "tcp", for settings such as SetNoDelay.
+// Over RDMA it returns nil. Write to c and close c, so that Close can tell what was lost.
+func (c *Conn) TCP() *net.TCPConn {
+	tcp, _ := c.transport.(*net.TCPConn)
+	return tcp
 }
 
 // Fallback returns why a dial of the network "auto" ended up on TCP, and otherwise nil.
@@ -94,6 +102,10 @@ func unwrap(r io.Reader) io.Reader {
 	return r
 }
 
+// CloseRead makes pending and future reads return io.EOF. Over TCP on Linux they first return what has arrived.
+// The peer is not told, so its writes wait once this side's buffer is full.
+func (c *Conn) CloseRead() error { return c.transport.CloseRead() }
+
 // CloseWrite ends this side's data: the peer reads all that was written, and then io.EOF.
 // Over RDMA it waits and reports as Close does. Over TCP it leaves both to Close.
 func (c *Conn) CloseWrite() error {
@@ -110,8 +122,8 @@ func (c *Conn) CloseWrite() error {
 // the connection already. Over RDMA that takes a round trip whether or not the peer reads.
 // Over TCP it works on Linux only, and does not wait if it interrupts a write or follows a timeout.
 func (c *Conn) Close() error {
-	tcp, isTCP := c.transport.(*net.TCPConn)
-	if !isTCP || c.broken.Load() && querySendQueue(tcp, false).ended {
+	tcp := c.TCP()
+	if tcp == nil || c.broken.Load() && querySendQueue(tcp, false).ended {
 		return c.transport.Close()
 	}
 	patience := linger

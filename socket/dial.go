@@ -50,14 +50,17 @@ type Dialer struct {
 
 const defaultFallbackDelay = 2 * time.Second
 
+// Dial is net.Dial with the networks of [Dialer.DialContext]. It returns a [*Conn].
+func Dial(network, addr string) (net.Conn, error) { return new(Dialer).Dial(network, addr) }
+
 // Dial is DialContext without a context.
 func (d *Dialer) Dial(network, addr string) (net.Conn, error) {
 	return d.DialContext(context.Background(), network, addr)
 }
 
-// DialContext connects to "host:port", and returns a [*Conn]. The network is "rdma",
-// "tcp", or "auto" for RDMA if that works and else TCP. On an address without RDMA, "rdma" meets the
-// peer over TCP and then uses RDMA, while "auto" stays on TCP. ctx does not affect the connection.
+// DialContext connects to "host:port", and returns a [*Conn]. The network is "rdma"; "tcp", "tcp4" or "tcp6";
+// or "auto" for RDMA if that works and else TCP. On an address without RDMA, "rdma" meets the peer
+// over TCP and then uses RDMA, while "auto" stays on TCP. ctx does not affect the connection.
 //
 // Package net/http always asks for "tcp", so give it a function that names the network.
 func (d *Dialer) DialContext(ctx context.Context, network, addr string) (net.Conn, error) {
@@ -74,7 +77,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, addr string) (net.Con
 }
 
 func (d *Dialer) dial(ctx context.Context, network, addr string) (*Conn, error) {
-	network, err := parseNetwork(network, networkRDMA, networkTCP, networkAuto)
+	network, err := parseNetwork(network, streamNetworks)
 	if err != nil {
 		return nil, err
 	}
@@ -85,14 +88,14 @@ func (d *Dialer) dial(ctx context.Context, network, addr string) (*Conn, error) 
 		return nil, err
 	case network == networkRDMA:
 		return dialStream(ctx, addr, config)
-	case network == networkTCP:
-		return d.dialTCP(ctx, addr)
+	case network != networkAuto:
+		return d.dialTCP(ctx, network, addr)
 	}
 	conn, why := d.tryRDMA(ctx, addr, config)
 	if why == nil || ctx.Err() != nil {
 		return conn, why
 	}
-	if conn, err = d.dialTCP(ctx, addr); err != nil {
+	if conn, err = d.dialTCP(ctx, network, addr); err != nil {
 		return nil, fmt.Errorf("%w; before that, %w", err, why)
 	}
 	conn.fallback = why
@@ -103,8 +106,8 @@ func (d *Dialer) dial(ctx context.Context, network, addr string) (*Conn, error) 
 	return conn, nil
 }
 
-func (d *Dialer) dialTCP(ctx context.Context, addr string) (*Conn, error) {
-	conn, err := dialTCP(ctx, net.Dialer{KeepAlive: d.KeepAlive}, d.Device, d.LocalAddr, addr)
+func (d *Dialer) dialTCP(ctx context.Context, network, addr string) (*Conn, error) {
+	conn, err := dialTCP(ctx, net.Dialer{KeepAlive: d.KeepAlive}, d.Device, d.LocalAddr, network, addr)
 	if err != nil {
 		return nil, err
 	}

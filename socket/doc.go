@@ -1,6 +1,6 @@
 // Package socket offers byte streams and message sockets, over RDMA or TCP.
 //
-// A [Dialer] and a [ListenConfig] return a net.Conn and a net.Listener, so that a
+// [Dial] and [Listen], or a [Dialer] and a [ListenConfig], return a net.Conn and a net.Listener, so that a
 // service moves to RDMA by changing how it dials and listens. With the network
 // "auto", a listener serves RDMA and plain TCP clients on one port, and a dialer
 // falls back to TCP.

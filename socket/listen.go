@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"net"
+	"os"
 	"sync"
 	"time"
 
@@ -54,6 +55,9 @@ type Listener struct {
 
 	mu       sync.Mutex
 	fallback error
+	// expired is closed while the deadline has passed. timer is what closes it later, or nil.
+	expired chan struct{}
+	timer   *time.Timer
 }
 
 type arrival struct {
@@ -61,12 +65,17 @@ type arrival struct {
 	err  error
 }
 
+// Listen is net.Listen with the networks of [ListenConfig.Listen]. It returns a [*Listener].
+func Listen(network, addr string) (net.Listener, error) {
+	return new(ListenConfig).Listen(context.Background(), network, addr)
+}
+
 // Listen listens at "host:port", and returns a [*Listener]. An empty host stands for
-// every address, and port 0 for a free one. The network is "rdma", "tcp", or "auto"
-// for both on the same port, and for TCP alone where the address has no RDMA.
+// every address, and port 0 for a free one. The network is "rdma"; "tcp", "tcp4" or "tcp6";
+// or "auto" for both on the same port, and for TCP alone where the address has no RDMA.
 // ctx does not affect the listener.
 func (c *ListenConfig) Listen(ctx context.Context, network, addr string) (net.Listener, error) {
-	l := &Listener{arrivals: make(chan arrival)}
+	l := &Listener{arrivals: make(chan arrival), expired: make(chan struct{})}
 	if err := l.open(ctx, c, network, addr); err != nil {
 		return nil, setupError("listen", network, err)
 	}
@@ -89,7 +98,7 @@ func (c *ListenConfig) Listen(ctx context.Context, network, addr string) (net.Li
 }
 
 func (l *Listener) open(ctx context.Context, c *ListenConfig, network, addr string) (err error) {
-	if l.network, err = parseNetwork(network, networkRDMA, networkTCP, networkAuto); err != nil {
+	if l.network, err = parseNetwork(network, streamNetworks); err != nil {
 		return err
 	}
 	if l.config, err = streamConfig(c.Device, c.BufferSize, c.KeepAlive, c.Spin, c.QP); err != nil {
@@ -103,10 +112,10 @@ func (l *Listener) open(ctx context.Context, c *ListenConfig, network, addr stri
 	switch l.network {
 	case networkRDMA:
 		l.rdma, err = engine.Listen(addr, l.config)
-	case networkTCP:
-		l.tcp, err = listenTCP(ctx, net.ListenConfig{KeepAlive: c.KeepAlive}, c.Device, addr)
-	default:
+	case networkAuto:
 		err = l.openAuto(ctx, c, addr)
+	default:
+		l.tcp, err = listenTCP(ctx, net.ListenConfig{KeepAlive: c.KeepAlive}, c.Device, l.network, addr)
 	}
 	return err
 }
@@ -151,17 +160,61 @@ func (l *Listener) offer(a arrival) {
 
 // Accept waits for the next connection, and returns a [*Conn].
 func (l *Listener) Accept() (net.Conn, error) {
-	select {
-	case a := <-l.arrivals:
-		if a.err == nil {
-			return a.conn, nil
+	l.mu.Lock()
+	expired := l.expired
+	l.mu.Unlock()
+	err := os.ErrDeadlineExceeded
+	if !isClosed(expired) {
+		select {
+		case a := <-l.arrivals:
+			if a.err == nil {
+				return a.conn, nil
+			}
+			if l.ctx.Err() == nil {
+				return nil, a.err
+			}
+		case <-expired:
+		case <-l.ctx.Done():
 		}
-		if l.ctx.Err() == nil {
-			return nil, a.err
-		}
-	case <-l.ctx.Done():
 	}
-	return nil, l.opError("accept", net.ErrClosed)
+	if l.ctx.Err() != nil {
+		err = net.ErrClosed
+	}
+	return nil, l.opError("accept", err)
+}
+
+func isClosed(c chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
+
+// SetDeadline sets the time at which pending and future calls of Accept fail with os.ErrDeadlineExceeded.
+// The zero time stands for none. A deadline that passes loses no connection.
+func (l *Listener) SetDeadline(t time.Time) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.ctx.Err() != nil {
+		return l.opError("set", net.ErrClosed)
+	}
+	if l.timer != nil && !l.timer.Stop() {
+		<-l.expired // the timer has fired, and is about to close it
+	}
+	l.timer = nil
+	if isClosed(l.expired) {
+		l.expired = make(chan struct{})
+	}
+	switch expired := l.expired; {
+	case t.IsZero():
+	case time.Until(t) <= 0:
+		close(expired)
+	default:
+		l.timer = time.AfterFunc(time.Until(t), func() { close(expired) })
+	}
+	return nil
 }
 
 // Addr returns the *net.TCPAddr that is listened on.

@@ -19,7 +19,7 @@ func (l *Listener) openAuto(ctx context.Context, c *ListenConfig, addr string) (
 	l.config.Meeting = engine.MeetNever
 	host, port, _ := net.SplitHostPort(strings.TrimSpace(addr)) // TCP is about to judge the address
 	for attempt := 1; ; attempt++ {
-		if l.tcp, err = listenTCP(ctx, net.ListenConfig{KeepAlive: c.KeepAlive}, c.Device, addr); err != nil {
+		if l.tcp, err = listenTCP(ctx, net.ListenConfig{KeepAlive: c.KeepAlive}, c.Device, l.network, addr); err != nil {
 			return err
 		}
 		l.rdmaAddrs = rdmaAddrs(host, l.tcp.Addr().(*net.TCPAddr).AddrPort(), c.Device)

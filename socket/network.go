@@ -21,8 +21,14 @@ const (
 	networkAuto = "auto"
 )
 
+// The networks of streams and of messages. Those that start with "tcp" are package net's.
+var (
+	streamNetworks  = []string{networkRDMA, networkTCP, networkAuto, "tcp4", "tcp6"}
+	messageNetworks = []string{networkRDMA, networkTCP, "tcp4", "tcp6"}
+)
+
 // parseNetwork returns the one of known that name stands for.
-func parseNetwork(name string, known ...string) (string, error) {
+func parseNetwork(name string, known []string) (string, error) {
 	for _, network := range known {
 		if strings.EqualFold(strings.TrimSpace(name), network) {
 			return network, nil
@@ -46,6 +52,14 @@ func tcpAddress(device *uverbs.Device, addr string) string {
 	return routing.TCPAddress(machineOf(device), addr)
 }
 
+// tcpNetwork returns package net's name for the TCP of a network. That of an in-process device is always IPv4.
+func tcpNetwork(device *uverbs.Device, network string) string {
+	if network == networkAuto || inProcess(device) {
+		return networkTCP
+	}
+	return network
+}
+
 // explainFallback adds the way to RDMA for hosts that have it on another network than the address.
 func explainFallback(why error) error {
 	if !errors.Is(why, uverbs.ErrNoDevice) {
@@ -54,22 +68,22 @@ func explainFallback(why error) error {
 	return fmt.Errorf(`%w; if both hosts have RDMA on another network, use the network "rdma" at both ends, which meets over TCP on this address`, why)
 }
 
-func dialTCP(ctx context.Context, dialer net.Dialer, device *uverbs.Device, local netip.AddrPort, addr string) (*net.TCPConn, error) {
+func dialTCP(ctx context.Context, dialer net.Dialer, device *uverbs.Device, local netip.AddrPort, network, addr string) (*net.TCPConn, error) {
 	if local.IsValid() {
 		if inProcess(device) {
 			local = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), local.Port())
 		}
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(local)
 	}
-	conn, err := dialer.DialContext(ctx, networkTCP, tcpAddress(device, addr))
+	conn, err := dialer.DialContext(ctx, tcpNetwork(device, network), tcpAddress(device, addr))
 	if err != nil {
 		return nil, err
 	}
 	return conn.(*net.TCPConn), nil
 }
 
-func listenTCP(ctx context.Context, config net.ListenConfig, device *uverbs.Device, addr string) (*net.TCPListener, error) {
-	listener, err := config.Listen(ctx, networkTCP, tcpAddress(device, addr))
+func listenTCP(ctx context.Context, config net.ListenConfig, device *uverbs.Device, network, addr string) (*net.TCPListener, error) {
+	listener, err := config.Listen(ctx, tcpNetwork(device, network), tcpAddress(device, addr))
 	if err != nil {
 		return nil, err
 	}

@@ -44,7 +44,7 @@ type Receiver struct {
 const maxNewcomers = 1024
 
 // ListenMessages listens for senders at "host:port". An empty host stands for every
-// address, and port 0 for a free one. The network is "rdma" or "tcp". Over RDMA a
+// address, and port 0 for a free one. The network is "rdma", "tcp", "tcp4" or "tcp6". Over RDMA a
 // sender may also be a message endpoint of libfabric's verbs provider.
 func ListenMessages(network, addr string, config Config) (*Receiver, error) {
 	r := &Receiver{newcomers: make(chan struct{}, maxNewcomers)}
@@ -59,7 +59,7 @@ func ListenMessages(network, addr string, config Config) (*Receiver, error) {
 }
 
 func (r *Receiver) listen(network, addr string, config Config) (err error) {
-	if r.network, err = parseNetwork(network, networkRDMA, networkTCP); err != nil {
+	if r.network, err = parseNetwork(network, messageNetworks); err != nil {
 		return err
 	}
 	if r.config, err = config.complete(); err != nil {

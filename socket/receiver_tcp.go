@@ -17,7 +17,7 @@ import (
 const acceptPause = 100 * time.Millisecond
 
 func (r *Receiver) listenTCP(addr string) error {
-	listener, err := listenTCP(r.ctx, net.ListenConfig{KeepAlive: r.config.KeepAlive}, r.config.Device, addr)
+	listener, err := listenTCP(r.ctx, net.ListenConfig{KeepAlive: r.config.KeepAlive}, r.config.Device, r.network, addr)
 	if err != nil {
 		return err
 	}

@@ -50,7 +50,7 @@ type Result struct {
 	Err error
 }
 
-// DialSender connects to a Receiver at "host:port". The network is "rdma" or "tcp".
+// DialSender connects to a Receiver at "host:port". The network is "rdma", "tcp", "tcp4" or "tcp6".
 // Over RDMA the peer may also be a message endpoint of libfabric's verbs provider.
 func DialSender(ctx context.Context, network, addr string, config Config) (*Sender, error) {
 	s := &Sender{}
@@ -62,7 +62,7 @@ func DialSender(ctx context.Context, network, addr string, config Config) (*Send
 }
 
 func (s *Sender) dial(ctx context.Context, network, addr string, config Config) (err error) {
-	if s.network, err = parseNetwork(network, networkRDMA, networkTCP); err != nil {
+	if s.network, err = parseNetwork(network, messageNetworks); err != nil {
 		return err
 	}
 	if s.config, err = config.complete(); err != nil {

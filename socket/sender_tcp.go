@@ -51,7 +51,7 @@ type tcpMessage struct {
 var errReceiverClosed = fault.Explain(syscall.ECONNRESET, "the peer closed the connection")
 
 func (s *Sender) dialTCP(ctx context.Context, addr string) error {
-	conn, err := dialTCP(ctx, net.Dialer{KeepAlive: s.config.KeepAlive}, s.config.Device, s.config.LocalAddr, addr)
+	conn, err := dialTCP(ctx, net.Dialer{KeepAlive: s.config.KeepAlive}, s.config.Device, s.config.LocalAddr, s.network, addr)
 	if err != nil {
 		return err
 	}

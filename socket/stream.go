@@ -145,6 +145,14 @@ func (s *stream) setDeadline(d *deadline, t time.Time) error {
 	return nil
 }
 
+func (s *stream) CloseRead() error {
+	if s.closed.Load() {
+		return s.opError("close", net.ErrClosed)
+	}
+	s.in.deadline.end(io.EOF)
+	return nil
+}
+
 var errWriteClosed = fault.Explain(syscall.EPIPE, "broken pipe: nothing can be written after CloseWrite")
 
 func (s *stream) CloseWrite() error {

@@ -57,7 +57,7 @@ func FuzzNetwork(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, name string) {
-		network, err := parseNetwork(name, networkRDMA, networkTCP)
+		network, err := parseNetwork(name, messageNetworks)
 		_, unknown := errors.AsType[net.UnknownNetworkError](err)
 		if err == nil && !strings.Contains(strings.ToLower(name), network) || err != nil && (!unknown || strings.ContainsFunc(err.Error(), unicode.IsControl)) {
 			t.Fatalf("%q gives %q and %q", name, network, err)
