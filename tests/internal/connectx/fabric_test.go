@@ -105,15 +105,15 @@ func TestKeyOfTheOtherCardFailsTheResponder(t *testing.T) {
 	})
 }
 
-func newDatagramQP(v *driver, s service, context ifc.Values) *testQP {
+func newDatagramQP(v *driver, s service) *testQP {
 	q := v.newQP(s, v.newCQ(), nil)
-	q.connect(0, context)
+	q.connect(0, nil)
 	return q
 }
 
 func TestCompletionCarriesTheVLANTag(t *testing.T) {
 	twoCards(t, nil, func(x, y *driver) {
-		a, b := newDatagramQP(x, serviceUD, nil), newDatagramQP(y, serviceUD, nil)
+		a, b := newDatagramQP(x, serviceUD), newDatagramQP(y, serviceUD)
 		b.postReceive(y.alloc(64), 64)
 		vector := vectorSegment(y.gid(), y.mac(), b.number)
 		vector[vectorLevel-segmentSize] = 5 << 1

@@ -105,7 +105,7 @@ func (q *testQP) administer(method byte, attribute uint16, fields uint64, record
 func TestManagerFindsPathsWithinPartitions(t *testing.T) {
 	twoCards(t, &Subnet{PKeys: []uint16{0x7fff, 0x8001, 0x8002}, ServiceLevel: 3}, func(x, y *driver) {
 		y.partition(0x7fff, 0x0001)
-		gsi, from, to := newDatagramQP(x, serviceGSI, nil), x.dev.portGID(), y.dev.portGID()
+		gsi, from, to := newDatagramQP(x, serviceGSI), x.dev.portGID(), y.dev.portGID()
 		for pkey, want := range map[uint16]uint16{0x8001: madOK, 0xffff: madNoRecords, 0x8002: madNoRecords} {
 			query := make([]byte, 64)
 			copy(query[8:], to[:])
@@ -121,7 +121,7 @@ func TestManagerFindsPathsWithinPartitions(t *testing.T) {
 
 func TestMulticastReachesOnlyCardsThatJoined(t *testing.T) {
 	twoCards(t, &Subnet{PKeys: []uint16{0xffff}}, func(x, y *driver) {
-		a, b, gsi := newDatagramQP(x, serviceUD, nil), newDatagramQP(y, serviceUD, nil), newDatagramQP(y, serviceGSI, nil)
+		a, b, gsi := newDatagramQP(x, serviceUD), newDatagramQP(y, serviceUD), newDatagramQP(y, serviceGSI)
 		group, port := gid{0xff, 0x12, 15: 1}, y.dev.portGID()
 		in := layout(ifc.Values{objectNumber: b.number}, nil)
 		copy(ifc.AttachToMCGInMulticastGID.From(in), group[:])
