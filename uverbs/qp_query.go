@@ -44,6 +44,9 @@ func (q *QP) Query() (attr QPAttr, err error) {
 			return nil
 		}
 		attr.Deny = q.servable() &^ Access(resp.QPAccessFlags)
+		if attr.State == StateInit { // mlx5 withholds reads and atomics until it knows how many to serve
+			attr.Deny = q.servable() & q.init.Deny
+		}
 		if q.state == StateInit || resp.DestQPNum == 0 {
 			return nil
 		}
