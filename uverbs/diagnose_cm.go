@@ -88,6 +88,9 @@ func (p *portDiagnosis) connectToSelf(ctx context.Context, probe *probe, source 
 		p.warn(checkPartition, detail, remedy)
 		return true
 	}
+	if p.untriedInVRF(source) {
+		return true
+	}
 	ctx, cancel := context.WithTimeout(ctx, answerLimit)
 	defer cancel()
 	err := cmprobe.ConnectToSelf(ctx, p.system, source, probe.first.Number(), probe.second.Number())

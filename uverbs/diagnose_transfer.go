@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -61,7 +62,7 @@ func (p *probe) close() {
 }
 
 func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool {
-	if !p.fullMember(p.partitions.Default()) {
+	if !p.fullMember(p.partitions.Default()) || p.untriedInVRF(p.source.routingSource()) {
 		return true
 	}
 	limited, cancel := context.WithTimeout(ctx, answerLimit)
@@ -72,6 +73,9 @@ func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool 
 		return true
 	}
 	detail, remedy := splitRemedy(err)
+	if ctx.Err() == nil && errors.Is(err, context.DeadlineExceeded) {
+		detail = fmt.Sprintf("a queue pair on %v that is connected to itself completed nothing in %v", p.source, answerLimit)
+	}
 	_, hasRemedy := errors.AsType[*kernel.SetupError](err)
 	switch {
 	case ctx.Err() != nil:
@@ -83,23 +87,38 @@ func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool 
 	return false
 }
 
+// link describes an interface. Where netlink is forbidden, it knows nothing.
+func (d diagnosis) link(ifindex int) kernel.Link {
+	links, _ := d.system.Links()
+	if i := slices.IndexFunc(links, func(l kernel.Link) bool { return l.Index == ifindex }); i >= 0 {
+		return links[i]
+	}
+	return kernel.Link{}
+}
+
+func (d diagnosis) inVRF(ifindex int) bool { return d.link(d.link(ifindex).Master).VRF }
+
+// untriedInVRF warns of an address that hardware reaches other hosts from, but not itself: the
+// kernel resolves it to the link-layer address of the VRF, which is not the port's.
+func (p *portDiagnosis) untriedInVRF(source routing.Source) bool {
+	untried := p.attr.Ethernet && !p.dev.caps.Software && p.inVRF(source.Ifindex)
+	if untried {
+		p.warn(checkLoopback, p.describeSource(source)+" is in a VRF, where it can reach other hosts but not itself",
+			"give `pureverbs doctor` a peer's address to try it; for connections within this host, use an address outside the VRF")
+	}
+	return untried
+}
+
 // softwareRemedy is for an interface on which a software device does not hear itself.
 func (p *portDiagnosis) softwareRemedy(ifindex int) string {
-	links, _ := p.system.Links() // without them, the general advice has to do
-	find := func(index int) kernel.Link {
-		if i := slices.IndexFunc(links, func(l kernel.Link) bool { return l.Index == index }); i >= 0 {
-			return links[i]
-		}
-		return kernel.Link{}
-	}
 	const namespace = "Soft-RoCE routes in the host's initial network namespace"
-	switch link := find(ifindex); {
-	case find(link.Master).VRF:
-		return fmt.Sprintf("Soft-RoCE receives nothing through a VRF, so take the interface out with `ip link set %s nomaster`, or use hardware", link.Names[0])
-	case link.Lower == kernel.LowerElsewhere:
+	switch {
+	case p.inVRF(ifindex):
+		return fmt.Sprintf("Soft-RoCE receives nothing through a VRF, so take the interface out with `ip link set %s nomaster`, or use hardware", p.netdevName(ifindex))
+	case p.link(ifindex).Lower == kernel.LowerElsewhere:
 		return namespace + ", so use the host's network (docker run --network host; hostNetwork in Kubernetes), or hardware"
 	}
-	return namespace + ", so add the device on an interface that is there; if it is, let UDP port 4791 through the firewall, and " + remedyKernelLog
+	return namespace + ", so add the device on an interface that is there; if it is, " + remedyKernelLog
 }
 
 // transfer passes a pattern through four parts of a region, each step by another operation.
