@@ -90,6 +90,7 @@ func newCastCommand() *cobra.Command {
 	flags.TextVar(&job.algorithm, "algorithm", group.BinomialPipeline, "relay by `NAME`: binomial, chain, tree or sequential; the same for all members")
 	flags.DurationVar(&job.patience, "timeout", 5*time.Minute, "wait for the others to start for this `TIME`, or for ever if 0")
 	addDeviceFlag(cmd, &deviceName, "the one that has this member's address, or else any that reaches the others")
+	flags.BoolVar(&job.config.MeetOverTCP, "meet-over-tcp", false, "meet over TCP even on addresses that have RDMA, and choose the devices afterwards; the same for all members")
 	addPathFlags(cmd, &job.config.QP.Path)
 	flags.BoolVar(&list, "list", false, "only print the rank and address of each member")
 	return cmd
