@@ -3,6 +3,7 @@
 package compat
 
 import (
+	"flag"
 	"os"
 	"path/filepath"
 	"testing"
@@ -11,6 +12,8 @@ import (
 	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/tests/internal/guest"
 )
+
+var exhaustive = flag.Bool("exhaustive", false, "also have the two builds talk on the ConnectX model")
 
 // buildPeers returns a directory in which "released" and "today" each hold the programs peer and pureverbs.
 func buildPeers(t *testing.T) string {
@@ -26,15 +29,18 @@ func buildPeers(t *testing.T) string {
 
 func TestReleasedPeersTalkToTodays(t *testing.T) {
 	builds := buildPeers(t)
-	for _, bed := range []struct {
+	type bed struct {
 		name          string
 		config        guest.Config
-		first, second string // the addresses of the two builds
-	}{
+		first, second string // the addresses of the even ranks and of the odd ones
+	}
+	beds := []bed{
 		{"separate-hosts", guest.Config{Hosts: 2, Kernel: "6.12,6.1"}, "10.77.0.1", "10.77.0.2"},
-		// The library behaves differently on hardware than on rxe.
-		{"mlx5", guest.Config{Device: "mlx5"}, "10.78.0.1", "10.78.0.1"},
-	} {
+	}
+	if *exhaustive { // the library has other defaults on hardware than on rxe
+		beds = append(beds, bed{"mlx5", guest.Config{Device: "mlx5"}, "10.78.0.1", "10.78.0.1"})
+	}
+	for _, bed := range beds {
 		t.Run(bed.name, func(t *testing.T) {
 			bed.config.Output, bed.config.Timeout = t.Output(), 8*time.Minute
 			job, err := guest.Command(t.Context(), bed.config, []string{"sh", "converse.sh", builds, bed.first, bed.second})

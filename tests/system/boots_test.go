@@ -78,7 +78,7 @@ var boots = []boot{
 			Cards: 2, InfiniBand: &connectx.Subnet{PKeys: []uint16{0x7fff, 0x8001}, ServiceLevel: 3},
 		}},
 		short: true,
-		fixed: packageFlags{"./tests/stock": {"-run=TestInfiniBand"}},
+		fixed: packageFlags{"./tests/infiniband": nil, "./tests/conformance": nil, "./tests/stock": {"-run=TestInfiniBand"}},
 	},
 	{
 		name:   "mlx5-6.12-counts",
