@@ -27,9 +27,10 @@ type Cluster struct {
 	// Rank is this host's number, from 0 to Size-1.
 	Rank int
 
-	t       testing.TB
-	control *controlPort
-	depth   int // of the meetings within the test
+	t         testing.TB
+	outermost testing.TB // t, or the test around it that joined first
+	control   *controlPort
+	depth     int // of the meetings within the test
 }
 
 var (
@@ -52,11 +53,11 @@ func JoinCluster(t testing.TB) *Cluster {
 		}
 		return n
 	}
-	c := &Cluster{Layout: cluster.Layout{Size: number("SIZE"), Rails: number("RAILS")}, Rank: number("RANK"), t: t}
+	c := &Cluster{Layout: cluster.Layout{Size: number("SIZE"), Rails: number("RAILS")}, Rank: number("RANK"), t: t, outermost: t}
 	parent := innermost.Load()
 	begin := cluster.Request{Verb: cluster.Meet, Value: cluster.NoValue, Label: "the beginning of " + t.Name()}
 	if parent != nil {
-		c.control, begin.Depth = parent.control, parent.depth
+		c.control, c.outermost, begin.Depth = parent.control, parent.outermost, parent.depth
 	} else {
 		c.control, begin.Depth, begin.Verb = openControlPort(t), cluster.DepthCommand, cluster.Begin
 		dir, err := os.Getwd()
@@ -107,7 +108,7 @@ func (c *Cluster) CutPower(rank int) {
 	if rank < 0 || rank >= c.Size {
 		c.t.Fatalf("a cluster of %d hosts has no rank %d", c.Size, rank)
 	}
-	if rank == c.Rank && c.t.Failed() {
+	if rank == c.Rank && c.outermost.Failed() {
 		c.t.FailNow() // or the failure would vanish with the host
 	}
 	c.meet(cluster.Cut, strconv.Itoa(rank), "the power cut of "+c.Name(rank))
