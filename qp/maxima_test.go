@@ -28,12 +28,11 @@ func TestDocumentedMaxima(t *testing.T) {
 				return err
 			}
 			defer conn.Close()
-			received := make(chan error, 1)
-			go func() {
+			received := background(func() error {
 				_, err := conn.Recv(testbed.Context(t), make([]byte, 64))
-				received <- err
-			}()
-			return errors.Join(conn.Send(testbed.Context(t), []byte{1}), <-received)
+				return err
+			})
+			return errors.Join(conn.Send(testbed.Context(t), []byte{1}), received())
 		}
 	}
 	domain := func(t *testing.T) error {

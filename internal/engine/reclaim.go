@@ -92,7 +92,11 @@ func (d *Domain) provokeRefusal(qp *uverbs.QP) (err error) {
 		if err != nil || attr.State == uverbs.StateError {
 			return err
 		}
+		if writer.Err() != nil {
+			break
+		}
 		time.Sleep(pause)
+		_, _ = cq.Poll(make([]work.Completion, 1)) // so that the writer learns if it has failed
 	}
 	return errNotRefused
 }

@@ -253,25 +253,58 @@ func (c cable) await(t *testing.T) {
 }
 
 // connect returns both ends of a new connection across the cable, from near to far.
-func (c cable) connect(t *testing.T) (conns [2]*qp.Conn, err error) {
+func (c cable) connect(t *testing.T, near qp.Config) (conns [2]*qp.Conn, err error) {
 	ctx, cancel := context.WithTimeout(testbed.Context(t), 20*time.Second)
 	defer cancel()
 	listener, err := qp.Listen(c.far.newAddr(), qp.Config{})
 	expect.OK(t, err)
 	defer listener.Close()
-	conns[0], err = keep(qp.Dial(ctx, listener.Addr().String(), qp.Config{LocalAddr: netip.AddrPortFrom(c.near.addr, 0)}))(t)
+	near.LocalAddr = netip.AddrPortFrom(c.near.addr, 0)
+	conns[0], err = keep(qp.Dial(ctx, listener.Addr().String(), near))(t)
 	if err == nil {
 		conns[1], err = keep(listener.Accept(ctx))(t)
 	}
 	return conns, err
 }
 
+func TestDomainGetsItsBufferBackOnceTheLinkIsUp(t *testing.T) {
+	needRxe(t)
+	const size = 4 << 20 // half a minute's worth
+	c, ctx := newCable(t), testbed.Context(t)
+	device, err := keep(uverbs.Open("near"))(t)
+	expect.OK(t, err)
+	domain, err := keep(qp.NewDomain(device, qp.DomainConfig{MaxMessage: size, RecvBuffers: 1}))(t)
+	expect.OK(t, err)
+	conns, err := c.connect(t, qp.Config{Domain: domain})
+	expect.OK(t, err)
+	testbed.Shell(t, "tc qdisc replace dev farnic root netem limit 100000 rate 1mbit")
+	arrived := func() uint64 {
+		nic, err := netlink.LinkByName("nearnic")
+		expect.OK(t, err)
+		return nic.Attrs().Statistics.RxBytes
+	}
+	before := arrived()
+	sent := background(func() error { return conns[1].Send(ctx, make([]byte, size)) })
+	testbed.Await(t, "the start of the message", func() bool { return arrived() > before+8<<10 })
+
+	testbed.Shell(t, "ip link set nearnic down")
+	conns[0].Close()
+	if sent() == nil {
+		t.Fatal("the whole message has arrived")
+	}
+	testbed.Shell(t, "ip link set nearnic up"+cableNeighbours)
+	c.await(t)
+	self, err := keep(qp.Loopback(qp.Config{Domain: domain}))(t)
+	expect.OK(t, err)
+	expect.OK(t, self.Send(ctx, greeting))
+}
+
 func TestLinkFlapBreaksOnlyTheDeviceThatWentDown(t *testing.T) {
 	needRxe(t)
 	c := newCable(t)
-	idle, err := c.connect(t)
+	idle, err := c.connect(t, qp.Config{})
 	expect.OK(t, err)
-	closing, err := c.connect(t)
+	closing, err := c.connect(t, qp.Config{})
 	expect.OK(t, err)
 
 	testbed.Shell(t, "ip link set nearnic down")
@@ -295,12 +328,12 @@ func TestLinkFlapBreaksOnlyTheDeviceThatWentDown(t *testing.T) {
 	c.await(t)
 
 	// Not every kernel breaks the device that went down.
-	conns, err := c.connect(t)
+	conns, err := c.connect(t, qp.Config{})
 	if err != nil {
 		expect.Text(t, err, "pureverbs link del near", "pureverbs link add")
 		testbed.Shell(t, "rdma link del near; rdma link add near type rxe netdev nearnic")
 		c.await(t)
-		conns, err = c.connect(t)
+		conns, err = c.connect(t, qp.Config{})
 	}
 	expect.OK(t, err)
 	expect.OK(t, conns[0].Send(testbed.Context(t), greeting))
