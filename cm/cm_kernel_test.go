@@ -18,9 +18,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pureverbs/pureverbs/cm"
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
-	"github.com/pureverbs/pureverbs/internal/testlink"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testlink"
 	"github.com/pureverbs/pureverbs/link"
 	"github.com/pureverbs/pureverbs/uverbs"
 )

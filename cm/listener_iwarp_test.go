@@ -7,9 +7,9 @@ import (
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/cm"
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/kernel"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 )
 
 // besideIWARP is a machine on which the first attempt to listen fails as a wildcard does if

@@ -7,15 +7,15 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/group"
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
-	"github.com/pureverbs/pureverbs/internal/testgroup"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testgroup"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
 func TestMain(m *testing.M) { testbed.Main(m) }
 
-// newNodes skips the larger tests in guests, where groups take long to form. tests/groups has some there.
+// newNodes skips the larger tests in guests, where groups take long to form. tests/e2e/groups has some there.
 func newNodes(t *testing.T, count int) []*testbed.Node {
 	t.Helper()
 	if testbed.Guest() && (count > 2 || testing.Short() && count > 1) {

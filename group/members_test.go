@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/group"
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
-	"github.com/pureverbs/pureverbs/internal/testgroup"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testgroup"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -199,7 +199,7 @@ func TestBarrierNamesWhoLeft(t *testing.T) {
 // TestSilentFailure cuts one member off, so that only the keep-alive can find out.
 func TestSilentFailure(t *testing.T) {
 	if testbed.Real() {
-		t.Skip("tests/groups cuts a real link")
+		t.Skip("tests/e2e/groups cuts a real link")
 	}
 	t.Parallel()
 	nodes := newNodes(t, 4)

@@ -13,10 +13,10 @@ import (
 
 	"github.com/pureverbs/pureverbs/group"
 	"github.com/pureverbs/pureverbs/internal/engine"
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/mesh"
-	"github.com/pureverbs/pureverbs/internal/testbed"
-	"github.com/pureverbs/pureverbs/internal/testgroup"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testgroup"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -73,7 +73,7 @@ func castAll(ctx context.Context, g *group.Group, config group.MulticastConfig, 
 func TestMulticastDeliversInOrder(t *testing.T) {
 	counts := []int{1, 2, 3, 5, 8, 13}
 	if testbed.Real() {
-		counts = []int{3} // tests/groups has the others
+		counts = []int{3} // tests/e2e/groups has the others
 	}
 	pattern := testbed.Pattern(40_000, 1)
 	for _, count := range counts {
@@ -131,7 +131,7 @@ func TestSixtyFourMembers(t *testing.T) {
 
 func TestCopiesThatTheRootSends(t *testing.T) {
 	if testbed.Real() {
-		t.Skip("tests/groups reads a kernel's counters")
+		t.Skip("tests/e2e/groups reads a kernel's counters")
 	}
 	groups, ctx, pattern := join(t, 8), testbed.Context(t), testbed.Pattern(16<<20, 4)
 	sent := func() float64 {

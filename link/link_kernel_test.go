@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pureverbs/pureverbs/abi"
-	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 )
 
 const sysDevices = "/sys/class/infiniband"

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pureverbs/pureverbs/abi"
-	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 )
 
 // The kernel tests cannot unload the driver from under their own devices.

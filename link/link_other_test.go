@@ -6,7 +6,7 @@ import (
 	"errors"
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 )
 
 func TestOnlyOnLinux(t *testing.T) {

@@ -9,9 +9,9 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/kernel"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/qp"
 	"github.com/pureverbs/pureverbs/uverbs"
 )

@@ -9,13 +9,13 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/cm"
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/qp"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// Package tests/cluster has the meetings between separate hosts.
+// Package tests/e2e/cluster has the meetings between separate hosts.
 
 // tcpAddr returns where an ordinary program finds the TCP port of a listener.
 func tcpAddr(listener *qp.Listener) string {

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/shmem"
 	"github.com/pureverbs/pureverbs/uverbs"
 )

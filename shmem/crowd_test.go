@@ -5,7 +5,7 @@ package shmem_test
 import (
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 )
 
 // The race detector takes half a minute over 4,096 connections.

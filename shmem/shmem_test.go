@@ -11,8 +11,8 @@ import (
 
 	"github.com/pureverbs/pureverbs/group"
 	"github.com/pureverbs/pureverbs/internal/sim"
-	"github.com/pureverbs/pureverbs/internal/testbed"
-	"github.com/pureverbs/pureverbs/internal/testgroup"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testgroup"
 	"github.com/pureverbs/pureverbs/shmem"
 	"github.com/pureverbs/pureverbs/uverbs"
 )

@@ -13,9 +13,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/sim"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/socket"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -114,7 +114,7 @@ func TestAutoRefusesAPortThatRDMAHas(t *testing.T) {
 
 func TestStreamsWithinEightMiB(t *testing.T) {
 	if testbed.Real() {
-		t.Skip("tests/sockets does this under a real limit")
+		t.Skip("tests/e2e/sockets does this under a real limit")
 	}
 	for _, side := range []string{"client", "server"} {
 		t.Run(side, func(t *testing.T) {

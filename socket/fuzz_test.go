@@ -7,8 +7,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/work"
 )
 

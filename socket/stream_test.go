@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/net/nettest"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/sim"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/socket"
 	"github.com/pureverbs/pureverbs/uverbs"
 )

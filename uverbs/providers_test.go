@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/abi"
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -206,4 +206,3 @@ func TestRegisteringAndModifyingCarryDriverData(t *testing.T) {
 		}
 	}
 }
-

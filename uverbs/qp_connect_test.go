@@ -3,7 +3,7 @@ package uverbs
 import (
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/work"
 )
 

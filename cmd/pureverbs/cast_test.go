@@ -17,9 +17,9 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/group"
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
-	"github.com/pureverbs/pureverbs/internal/testgroup"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testgroup"
 )
 
 func FuzzCastInput(f *testing.F) {
@@ -73,7 +73,7 @@ func TestCastCommandLine(t *testing.T) {
 func castJobs(t *testing.T, count int) []castJob {
 	t.Helper()
 	if testbed.Guest() {
-		t.Skip("tests/groups runs the command")
+		t.Skip("tests/e2e/groups runs the command")
 	}
 	var jobs []castJob
 	for _, config := range testgroup.Configs(testbed.Nodes(t, count), group.Config{}) {

@@ -14,7 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/perftest"
-	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 

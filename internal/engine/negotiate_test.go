@@ -12,9 +12,9 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/routing"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 

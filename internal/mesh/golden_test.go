@@ -10,10 +10,10 @@ import (
 
 	"github.com/pureverbs/pureverbs/group"
 	"github.com/pureverbs/pureverbs/internal/engine"
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/mesh"
-	"github.com/pureverbs/pureverbs/internal/testbed"
-	"github.com/pureverbs/pureverbs/internal/testgroup"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testgroup"
 	"github.com/pureverbs/pureverbs/work"
 )
 

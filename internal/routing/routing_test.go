@@ -12,7 +12,7 @@ import (
 	"github.com/pureverbs/pureverbs/internal/kernel"
 )
 
-// Packages tests/cluster, tests/mlx5 and tests/infiniband check the choices against real kernels.
+// Packages tests/e2e/cluster, tests/conformance/mlx5 and tests/e2e/infiniband check the choices against real kernels.
 
 // A rack is a host with a management interface, two Ethernet cards in a bond, and an InfiniBand card.
 type rack struct{ kernel.System }

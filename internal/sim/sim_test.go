@@ -9,9 +9,9 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/abi"
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/provider/rxe"
 	"github.com/pureverbs/pureverbs/work"
 )

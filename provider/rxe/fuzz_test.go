@@ -9,11 +9,11 @@ import (
 	"unsafe"
 
 	"github.com/pureverbs/pureverbs/abi"
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/internal/sim"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/work"
 )
 

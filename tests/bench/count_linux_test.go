@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 )
 
 // timedLaps follow one lap that warms up.

@@ -9,7 +9,7 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// These are as in tests/peers/request_bench.c.
+// These are as in tests/internal/peers/request_bench.c.
 const (
 	// depth is small so that a lap goes round the rings: their wrapping is counted, and warming up touches every page.
 	depth  = 32

@@ -9,11 +9,11 @@ import (
 	"os/exec"
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 )
 
-// A twin is a running tests/peers/request_bench.c.
+// A twin is a running tests/internal/peers/request_bench.c.
 type twin struct {
 	plans   io.WriteCloser
 	results *json.Decoder

@@ -9,13 +9,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A verbsSide follows a plan with package uverbs, as tests/peers/request_bench.c does with libibverbs.
+// A verbsSide follows a plan with package uverbs, as tests/internal/peers/request_bench.c does with libibverbs.
 type verbsSide struct {
 	plan  *plan
 	pd    *uverbs.PD
@@ -77,7 +77,7 @@ type pair struct {
 	dest             work.Dest // of the receiver, on UD
 }
 
-// newPair connects its queue pairs with the timers of tests/peers/rc.h.
+// newPair connects its queue pairs with the timers of tests/internal/peers/rc.h.
 func newPair(t testing.TB, pd *uverbs.PD, config uverbs.QPConfig, looped bool) pair {
 	qps := make([]*uverbs.QP, 2)
 	if looped {

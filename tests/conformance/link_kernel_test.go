@@ -13,10 +13,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/kernel"
-	"github.com/pureverbs/pureverbs/internal/testbed"
-	"github.com/pureverbs/pureverbs/internal/testlink"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testlink"
 	"github.com/pureverbs/pureverbs/link"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"

@@ -6,9 +6,9 @@ import (
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/bridge"
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/kernel"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 

@@ -3,9 +3,9 @@ package conformance
 import (
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
 	"github.com/pureverbs/pureverbs/internal/sim"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/cm"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/qp"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"

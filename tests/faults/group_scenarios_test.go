@@ -2,7 +2,7 @@ package faults
 
 import (
 	"github.com/pureverbs/pureverbs/group"
-	"github.com/pureverbs/pureverbs/internal/testgroup"
+	"github.com/pureverbs/pureverbs/internal/test/testgroup"
 	"github.com/pureverbs/pureverbs/shmem"
 	"github.com/pureverbs/pureverbs/uverbs"
 )

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"testing/synctest"
 
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 )
 
 var everyCall = flag.Bool("every-call", false, "on real devices, fail every call and not only the first and the last of each kind, and close in every order")

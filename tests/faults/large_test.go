@@ -8,9 +8,9 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/group"
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
-	"github.com/pureverbs/pureverbs/internal/testgroup"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testgroup"
 	"github.com/pureverbs/pureverbs/qp"
 	"github.com/pureverbs/pureverbs/shmem"
 	"github.com/pureverbs/pureverbs/socket"

@@ -18,7 +18,7 @@ import (
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/cm"
 	"github.com/pureverbs/pureverbs/internal/bridge"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )

@@ -24,7 +24,7 @@ const usage = `Usage:
   go run ./tests/guest test [flags] PACKAGE... [-- TEST FLAGS]
 
 Runs a command, or the tests of Go packages, as root on one of Debian's kernels.
-The programs of cmd, examples and tests/peers are on the guest's PATH. Only
+The programs of cmd, examples and tests/internal/peers are on the guest's PATH. Only
 writes under the current directory reach the host.
 
 With --hosts, each of several guests runs the command or the tests, with RANK,

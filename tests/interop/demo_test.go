@@ -8,8 +8,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 )
 
 func TestDemoRunsOnTheRealDevice(t *testing.T) {

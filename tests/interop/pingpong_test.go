@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 )
 
 const ours = "pureverbs pingpong --timeout 30s"

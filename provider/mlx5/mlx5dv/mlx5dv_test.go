@@ -4,15 +4,15 @@ import (
 	"errors"
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/provider/mlx5/mlx5dv"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
 func TestMain(m *testing.M) { testbed.Main(m) }
 
-// tests/mlx5 has the tests that need an mlx5 device.
+// tests/conformance/mlx5 has the tests that need an mlx5 device.
 func TestOtherDevicesAndClosedQueuePairsAreRefused(t *testing.T) {
 	device := testbed.InProcess(t, 1)[0].Device
 	pd, err := device.NewPD()

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 )
 
 func ExampleRecord_Judge() {

@@ -11,7 +11,7 @@ import (
 	"time"
 )
 
-// provider/mlx5 and tests/mlx5 are such a pair.
+// provider/mlx5 and tests/conformance/mlx5 are such a pair.
 func TestNamesakesAreKeptApartAndLinkedOnce(t *testing.T) {
 	module := writeTree(t, map[string]string{
 		"go.mod":      "module m",

@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"sync"
 
-	"github.com/pureverbs/pureverbs/internal/testbed/cluster"
+	"github.com/pureverbs/pureverbs/internal/test/testbed/cluster"
 )
 
 // errPowerCut ends a boot without failing it.

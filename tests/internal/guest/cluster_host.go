@@ -5,7 +5,7 @@ import (
 	"io"
 	"strings"
 
-	"github.com/pureverbs/pureverbs/internal/testbed/cluster"
+	"github.com/pureverbs/pureverbs/internal/test/testbed/cluster"
 )
 
 // meetScript is the command "meet DEPTH LABEL": a shell's side of package cluster's protocol.

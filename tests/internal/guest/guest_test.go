@@ -123,13 +123,13 @@ func writeTree(t *testing.T, files map[string]string) string {
 func TestDevicePackages(t *testing.T) {
 	const tagged = "//go:build kernel\n\npackage p"
 	root := writeTree(t, map[string]string{
-		"go.mod":                 "module " + modulePath,
-		"internal/testbed/t.go":  "package testbed",
-		"imports/p_test.go":      "package p_test\nimport _ \"" + deviceHelper + `"`,
-		"plain/p_test.go":        "package p",
-		"tagged/p_test.go":       tagged,
-		"examples/n/go.mod":      "module nested",
-		"examples/n/p/p_test.go": tagged,
+		"go.mod":                     "module " + modulePath,
+		"internal/test/testbed/t.go": "package testbed",
+		"imports/p_test.go":          "package p_test\nimport _ \"" + deviceHelper + `"`,
+		"plain/p_test.go":            "package p",
+		"tagged/p_test.go":           tagged,
+		"examples/n/go.mod":          "module nested",
+		"examples/n/p/p_test.go":     tagged,
 	})
 	got, err := DevicePackages(t.Context(), root, "rxe")
 	want := []string{filepath.Join(root, "imports"), filepath.Join(root, "tagged"), filepath.Join(root, "examples/n/p")}

@@ -16,7 +16,7 @@ import (
 
 const (
 	modulePath    = "github.com/pureverbs/pureverbs"
-	deviceHelper  = modulePath + "/internal/testbed"
+	deviceHelper  = modulePath + "/internal/test/testbed"
 	kernelTestTag = "kernel"
 )
 
@@ -139,7 +139,7 @@ func treePatterns(dir string) ([]string, error) {
 }
 
 // DevicePackages returns the directories, under root, of the packages that
-// belong in a guest with a kind of device: their tests import internal/testbed,
+// belong in a guest with a kind of device: their tests import internal/test/testbed,
 // or some of their test files are built only with the tags "kernel" and device.
 func DevicePackages(ctx context.Context, root, device string) ([]string, error) {
 	patterns, err := treePatterns(root)

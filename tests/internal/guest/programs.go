@@ -18,7 +18,7 @@ func (j *Job) buildPrograms(ctx context.Context, only string, race bool) error {
 	if err := os.Mkdir(bin, 0o755); err != nil {
 		return err
 	}
-	peers := filepath.Join(j.checkout, "tests", "peers")
+	peers := filepath.Join(j.checkout, "tests", "internal", "peers")
 	if source := filepath.Join(peers, only+".c"); exists(source) {
 		return j.buildPeer(ctx, source, bin)
 	}

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/pureverbs/pureverbs/internal/testbed/cluster"
+	"github.com/pureverbs/pureverbs/internal/test/testbed/cluster"
 )
 
 // testPrelude defines "run PACKAGE DIR BINARY FLAGS...", which reports as go test does.

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
-	"github.com/pureverbs/pureverbs/internal/testbed"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
 )
 
 // A Process is killed when its test ends or runs out of time. If the test has failed, its output is logged.

@@ -1,5 +1,5 @@
 // Package verbspeer drives the C program verbs_peer, whose manual is at the top
-// of tests/peers/verbs_peer.c.
+// of tests/internal/peers/verbs_peer.c.
 package verbspeer
 
 import (

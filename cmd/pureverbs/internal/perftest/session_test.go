@@ -17,7 +17,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/rdmatest"
 	"github.com/pureverbs/pureverbs/uverbs"
 )

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
-	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/rdmatest"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 )
 
 type trigger func()

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/pureverbs/pureverbs/internal/expect"
+	"github.com/pureverbs/pureverbs/internal/test/expect"
 )
 
 func attribute(path, name string) []byte {

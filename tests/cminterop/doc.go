@@ -1,5 +1,0 @@
-// Package cminterop tests package cm and `pureverbs rping` against rdma-core's
-// rping and ucmatose. Its tests are built only for a guest:
-//
-//	go run ./tests/guest test ./tests/cminterop
-package cminterop

@@ -1,0 +1,83 @@
+package soak
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"sync/atomic"
+	"testing"
+
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
+)
+
+const readyLine = "listening"
+
+// A victim is a server that gets killed. On real devices it is a process of its own.
+type victim struct {
+	t       *testing.T
+	node    *testbed.Node
+	trouble trouble
+	lives   atomic.Int32
+	end     func() // nil while it is dead
+}
+
+// port is new in each life, since the kernel may still be cleaning up after the last.
+func (v *victim) port() int { return steadyPort + services*(1+int(v.lives.Load())%1000) }
+
+func (v *victim) start() {
+	v.lives.Add(1)
+	if testbed.Real() {
+		v.startProcess()
+	} else {
+		node := v.node.Through(v.t, v.node.System)
+		s := startServer(v.t, node, v.port())
+		v.end = func() {
+			node.Device.Close()
+			s.stop()
+		}
+	}
+	v.trouble.end()
+}
+
+func (v *victim) startProcess() {
+	cmd := testbed.Child(v.t, strconv.Itoa(v.port()))
+	cmd.Stderr = os.Stderr
+	output, err := cmd.StdoutPipe()
+	expect.OK(v.t, err)
+	_, err = cmd.StdinPipe()
+	expect.OK(v.t, err)
+	expect.OK(v.t, cmd.Start())
+	v.end = func() {
+		_ = cmd.Process.Kill() // Wait tells if it was dead already
+		if err := cmd.Wait(); cmd.ProcessState.Exited() {
+			v.t.Errorf("the peer died by itself: %v", err)
+		}
+	}
+	var said string
+	for lines := bufio.NewScanner(output); lines.Scan(); said += lines.Text() + "\n" {
+		if lines.Text() == readyLine {
+			return
+		}
+	}
+	v.t.Fatalf("the peer did not start:\n%s", said)
+}
+
+func (v *victim) kill() {
+	v.trouble.begin()
+	if v.end != nil {
+		v.end()
+		v.end = nil
+	}
+}
+
+func serveUntilKilled(t *testing.T, role string) {
+	port, err := strconv.Atoi(role)
+	expect.OK(t, err)
+	_, node := testbed.Pair(t)
+	startServer(t, node, port)
+	fmt.Println(readyLine)
+	_, _ = io.Copy(io.Discard, os.Stdin) // ends if the parent dies first
+}
