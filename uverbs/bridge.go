@@ -13,6 +13,7 @@ func init() {
 	bridge.Set(&bridge.Hooks[Device, PD, CQ, QP]{
 		Open:    openByName,
 		OpenFor: openForPeer,
+		Drivers: drivers,
 		Kernel:  func(d *Device) (kernel.System, kernel.Device) { return d.kernel.System, d.kernel.Device },
 		Caps:    func(d *Device) *provider.Caps { return &d.caps },
 		AckTimeout: func(d *Device, suggested uint8) time.Duration {

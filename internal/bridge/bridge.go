@@ -22,6 +22,8 @@ type Hooks[Device, PD, CQ, QP any] struct {
 	Open func(system kernel.System, name string) (*Device, error)
 	// OpenFor is uverbs.OpenFor on any System.
 	OpenFor func(system kernel.System, peer netip.Addr) (*Device, error)
+	// Drivers is the list of providers itself, so that a test can wrap one before it opens a device.
+	Drivers []provider.Driver
 	// Kernel returns a device's System and its identity there.
 	Kernel func(*Device) (kernel.System, kernel.Device)
 	// Caps returns what a device's provider says of it.
