@@ -121,6 +121,8 @@ var peerLibraries = [][2]string{
 	{"<rdma/rdma_", "-lrdmacm"},
 	{"<rdma/rsocket.h>", "-lrdmacm"},
 	{"<rdma/fabric.h>", "-lfabric"},
+	{"<ucp/api/ucp.h>", "-lucp"},
+	{"<ucs/type/status.h>", "-lucs"},
 }
 
 // buildPeer compiles one C file into bin, unless the cache has it.
