@@ -6,7 +6,7 @@ import (
 	"github.com/pureverbs/pureverbs/internal/bridge"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/provider"
-	"github.com/pureverbs/pureverbs/work"
+	"github.com/pureverbs/pureverbs/internal/region"
 )
 
 func init() {
@@ -23,11 +23,9 @@ func init() {
 			}
 			return max(timeout, timeoutDuration(min(suggested, maxTimerCode)))
 		},
-		Locate: func(pd *PD, at, length uint64, write bool) (work.SGE, bool) {
-			return pd.regions.locate(at, length, write)
-		},
+		Regions: func(pd *PD) *region.Index { return &pd.regions },
+		OnEvent: (*CQ).onEvent,
 		Watch:   (*CQ).watch,
-		Unwatch: (*CQ).unwatch,
 		Arm:     func(q *CQ) error { return q.node.wrap("wait", q.arm(armedForAll)) },
 		Queues: func(q *QP) (qp provider.QP, sendCQ, recvCQ provider.CQ, err error) {
 			err = q.node.do("reach its rings", func() error {

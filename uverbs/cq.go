@@ -61,6 +61,7 @@ type CQ struct {
 	reader   sync.WaitGroup
 	// outlivedSharer is set once a queue pair that received here through an SRQ has been closed.
 	outlivedSharer atomic.Bool
+	takeEvent      atomic.Pointer[func()] // see bridge.Hooks.OnEvent
 
 	mu         sync.Mutex
 	watchers   []chan struct{}
@@ -211,6 +212,9 @@ func (q *CQ) kill(reason error) {
 }
 
 func (q *CQ) killLocked(reason error) {
+	if take := q.takeEvent.Load(); take != nil && q.gate.dead == nil {
+		go (*take)()
+	}
 	q.gate.killLocked(reason)
 	q.wakeWatchers()
 }

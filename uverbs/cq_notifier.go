@@ -93,7 +93,7 @@ func (n *pacedPolling) Close() error {
 func (q *CQ) watched() bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return len(q.watchers) > 0
+	return len(q.watchers) > 0 || q.takeEvent.Load() != nil
 }
 
 // hasNews is ready for a goroutine that is not the queue's poller, and counts an error too.

@@ -161,6 +161,18 @@ func (q *CQ) watch(wake chan struct{}) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.watchers = append(q.watchers, wake)
+	q.startReader()
+}
+
+func (q *CQ) onEvent(take func()) {
+	q.takeEvent.Store(&take)
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.startReader()
+}
+
+// startReader expects mu to be held.
+func (q *CQ) startReader() {
 	if !q.reading {
 		q.reading = true
 		q.reader.Go(q.readEvents)
@@ -201,5 +213,8 @@ func (q *CQ) readEvents() {
 		}
 		q.gate.lock.Unlock()
 		q.wakeWatchers()
+		if take := q.takeEvent.Load(); take != nil {
+			(*take)()
+		}
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/internal/region"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -19,8 +20,13 @@ type MR struct {
 	changing sync.Mutex
 }
 
-// Bytes returns the region's memory, which stays valid after Close. It is nil for a dma-buf.
-func (m *MR) Bytes() []byte { return m.current.Load().memory }
+// Bytes returns the region's memory, which stays valid after Close. It is nil for device memory and for a dma-buf.
+func (m *MR) Bytes() []byte {
+	if r := m.current.Load(); r.kind != region.Device {
+		return r.memory
+	}
+	return nil
+}
 
 // Access returns the region's rights.
 func (m *MR) Access() Access { return m.current.Load().access }
@@ -54,10 +60,10 @@ func (m *MR) Reregister(buf []byte, access Access) error {
 		if err != nil {
 			return err
 		}
+		m.pd.index(next)
 		m.current.Store(next)
-		m.pd.regions.add(next)
 		if next.handle == old.handle {
-			m.pd.regions.remove(old)
+			m.pd.unindex(old)
 			return nil
 		}
 		return m.pd.deregister(old)
@@ -74,8 +80,8 @@ func (p *PD) newMR(op string, register func() (*registration, error)) (*MR, erro
 	err := p.node.create(op, &m.node, nil, func() error {
 		r, err := register()
 		if err == nil {
+			p.index(r)
 			m.current.Store(r)
-			p.regions.add(r)
 		}
 		return err
 	})
@@ -88,7 +94,7 @@ func (p *PD) newMR(op string, register func() (*registration, error)) (*MR, erro
 // deregister unpins the memory only once the kernel has let go of it.
 func (p *PD) deregister(r *registration) error {
 	d := p.Device()
-	p.regions.remove(r)
+	p.unindex(r)
 	windowErr := p.unbindRegion(r)
 	err := d.kernel.DeregMR(r.handle)
 	if err != nil && r.access&BindWindows != 0 {

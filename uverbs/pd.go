@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/internal/region"
 )
 
 // A PD is a protection domain. A queue pair can use only the regions, windows
@@ -9,7 +10,7 @@ import (
 type PD struct {
 	node    node
 	id      provider.PD
-	regions regionIndex
+	regions region.Index
 	routes  provider.Routes
 	windows windowSet
 }

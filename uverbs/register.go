@@ -7,10 +7,12 @@ import (
 	"os"
 	"runtime"
 	"syscall"
+	"unsafe"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/internal/region"
 )
 
 // A registration is the kernel's hold on some memory. It never changes.
@@ -21,6 +23,23 @@ type registration struct {
 	access       Access
 	memory       []byte
 	pin          *runtime.Pinner
+	kind         region.Kind // None for a dma-buf, which has no address in the process
+	indexed      region.Region
+}
+
+// index lets lookups find r by its address.
+func (p *PD) index(r *registration) {
+	if r.kind != region.None {
+		start := kernel.Address(r.memory)
+		r.indexed = region.Region{Start: start, End: start + r.length, IOVA: r.iova, Key: r.lkey, Writable: r.access&LocalWrite != 0, Kind: r.kind}
+		p.regions.Add(&r.indexed)
+	}
+}
+
+func (p *PD) unindex(r *registration) {
+	if r.kind != region.None {
+		p.regions.Remove(&r.indexed)
+	}
 }
 
 const (
@@ -49,7 +68,7 @@ func (p *PD) Alloc(size int, access Access) (*MR, error) {
 		if alignment == hugePage {
 			system.AdviseHugePages(memory[:size&^(hugePage-1)])
 		}
-		return p.register(memory, kernel.Address(memory), access)
+		return p.register(memory, kernel.Address(memory), access, region.Allocated)
 	})
 }
 
@@ -66,16 +85,27 @@ func allocAligned(size, alignment int) []byte {
 // Register registers the caller's memory, from the Go heap or from mmap. It must
 // hold no Go pointers, and a mapping must stay until the region is closed.
 func (p *PD) Register(buf []byte, access Access) (*MR, error) {
-	return p.newMR("register memory", func() (*registration, error) { return p.register(buf, kernel.Address(buf), access) })
+	return p.newMR("register memory", func() (*registration, error) { return p.register(buf, kernel.Address(buf), access, region.Registered) })
 }
 
 // RegisterAt is Register with the address by which requests and peers name the
 // first byte. addr must have the same offset within a page as buf.
 func (p *PD) RegisterAt(buf []byte, addr uint64, access Access) (*MR, error) {
-	return p.newMR("register memory", func() (*registration, error) { return p.register(buf, addr, access) })
+	return p.newMR("register memory", func() (*registration, error) { return p.register(buf, addr, access, region.Registered) })
 }
 
-func (p *PD) register(memory []byte, iova uint64, access Access) (*registration, error) {
+// RegisterDeviceMemory registers length bytes at an address outside the Go heap that the CPU need not be able to
+// read, such as GPU memory with nvidia-peermem. The library never touches it, so the region's Bytes is nil.
+func (p *PD) RegisterDeviceMemory(addr uintptr, length uint64, access Access) (*MR, error) {
+	return p.newMR("register device memory", func() (*registration, error) {
+		if addr == 0 || length > math.MaxInt || addr+uintptr(length) < addr {
+			return nil, fault.Invalid("%d bytes at address %#x do not name any memory", length, addr)
+		}
+		return p.register(unsafe.Slice((*byte)(unsafe.Add(nil, addr)), length), uint64(addr), access, region.Device)
+	})
+}
+
+func (p *PD) register(memory []byte, iova uint64, access Access, kind region.Kind) (*registration, error) {
 	d := p.Device()
 	access, err := d.regionAccess(access)
 	if err != nil {
@@ -97,6 +127,10 @@ func (p *PD) register(memory []byte, iova uint64, access Access) (*registration,
 	resp, err := d.provider.RegisterMemory(provider.MRSpec{PD: p.id, Memory: memory, IOVA: iova, Access: uint32(access)})
 	if err != nil {
 		pin.Unpin()
+		if errors.Is(err, syscall.EFAULT) && kind == region.Device {
+			return nil, fmt.Errorf("%w: the kernel cannot pin the %d bytes at %#x; check the address, and load the GPU's "+
+				"peer-memory module, such as nvidia-peermem, or use RegisterDMABuf", err, length, iova)
+		}
 		if errors.Is(err, syscall.EFAULT) {
 			return nil, fmt.Errorf("%w: part of the %d bytes is not mapped, or is read-only while access is %v; "+
 				"map it writable, or ask for no right to write (Linux 6.1 then still needs MAP_PRIVATE)", err, length, access)
@@ -106,13 +140,13 @@ func (p *PD) register(memory []byte, iova uint64, access Access) (*registration,
 		}
 		return nil, d.explainPinning(err, fmt.Sprintf("a region of %d bytes", length))
 	}
-	return &registration{iova: iova, length: length, lkey: resp.LKey, rkey: resp.RKey, handle: resp.MRHandle, access: access, memory: memory, pin: pin}, nil
+	return &registration{iova: iova, length: length, lkey: resp.LKey, rkey: resp.RKey, handle: resp.MRHandle, access: access, memory: memory, pin: pin, kind: kind}, nil
 }
 
 // registerAgain returns old's successor, which has old's handle if the kernel changed it in place.
 func (p *PD) registerAgain(old *registration, memory []byte, access Access) (*registration, error) {
 	if memory != nil {
-		return p.register(memory, kernel.Address(memory), access)
+		return p.register(memory, kernel.Address(memory), access, region.Registered)
 	}
 	if old.memory == nil {
 		return nil, fault.Unsupported("a dma-buf region cannot be registered again; close it and make another")
@@ -134,7 +168,7 @@ func (p *PD) registerAgain(old *registration, memory []byte, access Access) (*re
 			return &next, nil
 		}
 	}
-	return p.register(old.memory, old.iova, access)
+	return p.register(old.memory, old.iova, access, old.kind)
 }
 
 // RegisterDMABuf registers length bytes at offset of a dma-buf, such as GPU

@@ -13,7 +13,7 @@ import (
 
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/provider"
-	"github.com/pureverbs/pureverbs/work"
+	"github.com/pureverbs/pureverbs/internal/region"
 )
 
 // Hooks are the private operations of package uverbs.
@@ -31,17 +31,15 @@ type Hooks[Device, PD, CQ, QP any] struct {
 	// AckTimeout returns the default timeout of a connection whose path calls for the encoded one.
 	AckTimeout func(device *Device, suggested uint8) time.Duration
 
-	// Locate returns the SGE for a range of memory if it lies within one open region
-	// of the PD, which must allow local writes if write is set. A slice as the
-	// argument would escape to the heap.
-	Locate func(pd *PD, address, length uint64, write bool) (work.SGE, bool)
+	// Regions returns the index of a PD's open regions.
+	Regions func(*PD) *region.Index
 
-	// Watch has the CQ send on wake, without blocking, after each of its events
-	// and when it fails or closes. The order that misses nothing is Watch, Arm,
-	// Poll, receive from wake, and then again from Arm.
-	Watch   func(cq *CQ, wake chan struct{})
-	Unwatch func(cq *CQ, wake chan struct{})
+	// OnEvent has the CQ call take after each of its events, and when it fails or closes. That runs under
+	// no lock, but must not close the CQ. The order that misses nothing is Arm and then Poll.
+	OnEvent func(cq *CQ, take func())
 	Arm     func(*CQ) error
+	// Watch has the CQ send on wake at the same moments.
+	Watch func(cq *CQ, wake chan struct{})
 
 	// Queues returns the provider's side of an open queue pair and of its CQs.
 	Queues func(*QP) (qp provider.QP, sendCQ, recvCQ provider.CQ, err error)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/region"
 	"github.com/pureverbs/pureverbs/internal/spin"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
@@ -102,7 +103,8 @@ func (d *Domain) CopyPool() *Pool { return d.large }
 
 // Locate returns the SGE for p if it lies in a region of the PD, which must be writable if write is set.
 func (d *Domain) Locate(p []byte, write bool) (work.SGE, bool) {
-	return verbs.Locate(d.pd, kernel.Address(p), uint64(len(p)), write)
+	sge, kind := verbs.Regions(d.pd).Locate(kernel.Address(p), uint64(len(p)), write)
+	return sge, kind != region.None
 }
 
 // Close closes the domain's connections, and its PD with all that is registered there.

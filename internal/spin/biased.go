@@ -62,9 +62,9 @@ func (b *Biased) Lock() {
 	if !fenceThreads() {
 		stopTheWorld()
 	}
-	var wait backOff
+	var wait BackOff
 	for atomic.LoadUint32(&b.room.held) != 0 {
-		wait.step()
+		wait.Step()
 	}
 }
 

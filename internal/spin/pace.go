@@ -11,7 +11,8 @@ const Default = 50 * time.Microsecond
 
 const (
 	looksBetweenClockReads = 16
-	threadYieldsFirst      = 8
+	// With one CPU, so many looks are left to the device before others get a turn.
+	softwareLooks, hardwareLooks = 8, 2
 	// In a synctest bubble the clock stands still for as long as anybody spins.
 	readsOfStoppedClock = 256
 )
@@ -23,6 +24,9 @@ var oneCPU = runtime.NumCPU() == 1
 // It seldom yields: a goroutine that does so while every P is busy waits out
 // another's time slice of 10 ms, for a completion that takes microseconds.
 type Pace struct {
+	// Hardware says that the device works without a CPU.
+	Hardware bool
+
 	looks, stoppedReads int
 	began               time.Time
 	yieldedAt           time.Duration
@@ -33,16 +37,26 @@ func (p *Pace) Again(limit time.Duration) bool {
 	if limit < 0 {
 		return false
 	}
-	if p.looks++; oneCPU {
-		// Nothing can change until a software device's worker, or else the peer, has run.
-		// Goroutines that wait for the same batch would park if they ran before it is done.
-		if p.looks > threadYieldsFirst {
-			runtime.Gosched()
-		}
-		yieldThread()
-		return p.looks <= threadYieldsFirst || p.inTime(limit)
+	p.looks++
+	if oneCPU {
+		p.shareCPU()
+		return p.looks <= softwareLooks || p.inTime(limit)
 	}
 	return p.looks%looksBetweenClockReads != 0 || p.inTime(limit)
+}
+
+// Restart starts the time anew.
+func (p *Pace) Restart() { *p = Pace{Hardware: p.Hardware} }
+
+// shareCPU lets whatever is waited for run: a software device's worker, another goroutine, or a peer in another process.
+// The device comes first, because goroutines that wait for the same batch would park if they ran before it is done.
+func (p *Pace) shareCPU() {
+	if p.looks > softwareLooks || p.Hardware && p.looks > hardwareLooks {
+		runtime.Gosched()
+	}
+	if p.looks > softwareLooks || !p.Hardware {
+		yieldThread()
+	}
 }
 
 // inTime comes late, so that most waits never read the clock.

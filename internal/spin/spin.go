@@ -37,19 +37,22 @@ func (l *Lock) TryLock() bool { return atomic.SwapUint32(&l.held, 1) == 0 }
 func (l *Lock) Unlock() { memorder.StoreRelease(&l.held, 0) }
 
 func (l *Lock) contend() {
-	var wait backOff
+	var wait BackOff
 	for atomic.LoadUint32(&l.held) != 0 || atomic.SwapUint32(&l.held, 1) != 0 {
-		wait.step()
+		wait.Step()
 	}
 }
 
-type backOff struct {
+// A BackOff paces the attempts to take something that is held only briefly. The zero value has made none.
+type BackOff struct {
 	tries int
 	began time.Time
 }
 
-func (b *backOff) step() {
-	switch b.tries++; {
+// Step follows an attempt that has failed: it spins, then yields, then sleeps.
+func (b *BackOff) Step() {
+	b.tries++
+	switch {
 	case b.tries == yieldTries:
 		b.began = time.Now()
 	case b.tries > yieldTries && time.Since(b.began) > 0:

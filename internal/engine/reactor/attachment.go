@@ -1,0 +1,146 @@
+package reactor
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/uverbs"
+)
+
+// A cqRoom is a CQ and the part of it that is promised. Every request that can be pending has its slot, so a CQ never overruns.
+type cqRoom struct {
+	cq             *uverbs.CQ
+	size, reserved int
+}
+
+// An Attachment is one queue pair's share of a Poller. Its life is Reserve, Attach and Detach.
+type Attachment struct {
+	number   uint32
+	sink     Sink
+	nextTick uint64 // only the ticking goroutine uses it
+	index    int    // in the poller's list
+
+	poller *Poller
+	room   *cqRoom
+	size   int
+}
+
+// Reserve makes room for so many completions of a queue pair that is about to be created.
+func (p *Poller) Reserve(completions int) (*Attachment, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if cause := p.broken.Load(); cause != nil {
+		return nil, *cause
+	}
+	room := p.findRoom(completions)
+	if room == nil {
+		var err error
+		if room, err = p.addRoom(completions); err != nil {
+			return nil, err
+		}
+	}
+	room.reserved += completions
+	return &Attachment{poller: p, room: room, size: completions}, nil
+}
+
+// findRoom returns a CQ that has the room, or else the last one if it can be enlarged.
+func (p *Poller) findRoom(completions int) *cqRoom {
+	largest := p.reactor.maxCQSize
+	for i, room := range p.rooms {
+		wanted := room.reserved + completions
+		// Doubling keeps set-up linear. If it fails, a new CQ may still work, or will say why not.
+		if wanted > room.size && wanted <= largest && i == len(p.rooms)-1 && room.cq.Resize(min(max(2*room.size, wanted), largest)) == nil {
+			room.size = room.cq.Config().Size
+		}
+		if wanted <= room.size {
+			return room
+		}
+	}
+	return nil
+}
+
+func (p *Poller) addRoom(completions int) (*cqRoom, error) {
+	r := p.reactor
+	size := completions + r.config.SharedReceives
+	if size > r.maxCQSize {
+		return nil, fault.Exceeded("Size", size, r.maxCQSize, "the connection needs room for %d completions, and the device's CQs hold %d; lower its depths", size, r.maxCQSize)
+	}
+	cq, err := r.device.NewCQ(uverbs.CQConfig{Size: size})
+	if err != nil {
+		return nil, fmt.Errorf("make room for completions: %w", err)
+	}
+	room := &cqRoom{cq: cq, size: cq.Config().Size, reserved: r.config.SharedReceives}
+	p.rooms = append(p.rooms, room)
+	verbs.OnEvent(cq, p.takeEvent)
+	p.Exclusively(func() {
+		if p.broken.Load() == nil {
+			p.cqs.Store(new(append(slices.Clone(*p.cqs.Load()), cq)))
+		}
+	})
+	p.armed.Store(false)
+	p.armIfWanted()
+	return room, nil
+}
+
+func (p *Poller) closeCQs() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var errs []error
+	for _, room := range p.rooms {
+		errs = append(errs, room.cq.Close())
+	}
+	return errors.Join(errs...)
+}
+
+// CQ returns the queue for the queue pair's sends and receives.
+func (a *Attachment) CQ() *uverbs.CQ { return a.room.cq }
+
+// Poller returns the poller.
+func (a *Attachment) Poller() *Poller { return a.poller }
+
+// Attach has sink take the completions of the queue pair with the given number. No Sink may call it, or Detach.
+func (a *Attachment) Attach(number uint32, sink Sink) (err error) {
+	p := a.poller
+	p.Exclusively(func() {
+		// An earlier queue pair of this number may have left completions for shared buffers.
+		p.deliverAll()
+		if cause := p.broken.Load(); cause != nil {
+			err = *cause
+			return
+		}
+		a.number, a.sink, a.index = number, sink, len(p.attached)
+		p.byNumber[number], p.recent[number%recentSize], p.attached = a, a, append(p.attached, a)
+	})
+	return err
+}
+
+// Detach follows the closing of the queue pair, and gives back its room. It delivers the last
+// completions, and then calls last, unless that is nil, as it would the Sink. One Tick may still come.
+func (a *Attachment) Detach(last func()) {
+	p := a.poller
+	p.Exclusively(func() {
+		if a.sink != nil {
+			p.deliverAll()
+			p.forget(a)
+		}
+		if last != nil {
+			last()
+		}
+	})
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	a.room.reserved -= a.size
+}
+
+func (p *Poller) forget(a *Attachment) {
+	if p.byNumber[a.number] == a { // the number may be another's by now
+		delete(p.byNumber, a.number)
+	}
+	p.recent[a.number%recentSize] = nil
+	end := len(p.attached) - 1
+	moved := p.attached[end]
+	p.attached[a.index], moved.index = moved, a.index
+	p.attached = slices.Delete(p.attached, end, end+1)
+}

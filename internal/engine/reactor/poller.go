@@ -1,0 +1,173 @@
+package reactor
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/cpu"
+
+	"github.com/pureverbs/pureverbs/internal/memorder"
+	"github.com/pureverbs/pureverbs/internal/spin"
+	"github.com/pureverbs/pureverbs/uverbs"
+	"github.com/pureverbs/pureverbs/work"
+)
+
+// A Poller delivers the completions of some queue pairs. It has one CQ, or more if they outgrow the largest.
+//
+// One goroutine at a time has the turn to poll. Nobody on the data path waits for the turn:
+// a goroutine that finds it taken goes on, or asks the one that has it to poll once more.
+type Poller struct {
+	turn atomic.Uint32
+	// Only the goroutine with the turn writes these.
+	deliveries uint32 // counts the batches
+	batch      [batchSize]work.Completion
+	recent     [recentSize]*Attachment // by the low bits of their numbers
+	byNumber   map[uint32]*Attachment
+	attached   []*Attachment
+	cqs        atomic.Pointer[[]*uverbs.CQ] // none once it is broken
+	broken     atomic.Pointer[error]
+
+	_ cpu.CacheLinePad
+	wakeups
+
+	reactor *Reactor
+	mu      sync.Mutex // guards rooms, and serializes their growth
+	rooms   []*cqRoom
+}
+
+const (
+	batchSize  = 32
+	recentSize = 32
+)
+
+// The states of the turn.
+const (
+	turnFree = iota
+	turnTaken
+	turnOwed // taken, and to be followed by another poll
+)
+
+func newPoller(r *Reactor) *Poller {
+	p := &Poller{reactor: r, byNumber: map[uint32]*Attachment{}}
+	p.cqs.Store(new([]*uverbs.CQ))
+	return p
+}
+
+// Poll delivers a batch of completions, unless another goroutine is polling. It reports whether there were any.
+func (p *Poller) Poll() (found bool) {
+	if !p.turn.CompareAndSwap(turnFree, turnTaken) {
+		return false
+	}
+	for _, cq := range *p.cqs.Load() {
+		n, err := cq.Poll(p.batch[:])
+		if n > 0 {
+			p.dispatch(p.batch[:n])
+			found = true
+		} else if err != nil {
+			p.breakDown(err)
+		}
+	}
+	if !p.turn.CompareAndSwap(turnTaken, turnFree) {
+		p.payTurn()
+	}
+	return found
+}
+
+// payTurn empties the CQs, for as long as others ask for that meanwhile, and gives up the turn.
+func (p *Poller) payTurn() (found bool) {
+	for owed := true; owed; owed = !p.turn.CompareAndSwap(turnTaken, turnFree) {
+		p.turn.Store(turnTaken)
+		found = p.deliverAll() || found
+	}
+	return found
+}
+
+// pollEmpty sees to it that the CQs are emptied after the call began, by this goroutine or by the one that has the turn.
+func (p *Poller) pollEmpty() (found bool) {
+	for {
+		if p.turn.CompareAndSwap(turnFree, turnTaken) {
+			return p.payTurn()
+		}
+		if p.turn.CompareAndSwap(turnTaken, turnOwed) || p.turn.Load() == turnOwed {
+			return false
+		}
+	}
+}
+
+// Exclusively waits for the turn, and calls run as it would a Sink. No Sink may call it.
+func (p *Poller) Exclusively(run func()) {
+	var pause spin.BackOff
+	for !p.turn.CompareAndSwap(turnFree, turnTaken) {
+		pause.Step()
+	}
+	run()
+	if !p.turn.CompareAndSwap(turnTaken, turnFree) {
+		p.payTurn()
+	}
+}
+
+// Flush returns once every completion that was ready has been delivered. No Sink may call it.
+func (p *Poller) Flush() { p.Exclusively(func() { p.deliverAll() }) }
+
+// deliverAll needs the turn. A short batch proves nothing, since completions that package uverbs has set aside come in one of their own.
+func (p *Poller) deliverAll() (found bool) {
+	for _, cq := range *p.cqs.Load() {
+		// Under steady traffic a CQ is never empty. After so many batches, all that is left in it is newer than the call.
+		for batches := 2*p.reactor.maxCQSize/batchSize + 2; batches > 0; batches-- {
+			n, err := cq.Poll(p.batch[:])
+			if err != nil {
+				p.breakDown(err)
+			}
+			if n == 0 {
+				break
+			}
+			p.dispatch(p.batch[:n])
+			found = true
+		}
+	}
+	return found
+}
+
+// dispatch gives each run of one queue pair's completions to its Sink.
+func (p *Poller) dispatch(batch []work.Completion) {
+	memorder.StoreRelease(&p.deliveries, p.deliveries+1)
+	for {
+		number, end := batch[0].QPN, 1
+		for end < len(batch) && batch[end].QPN == number {
+			end++
+		}
+		a := p.recent[number%recentSize]
+		if a == nil || a.number != number {
+			a = p.byNumber[number]
+			p.recent[number%recentSize] = a
+		}
+		if a != nil {
+			a.sink.Complete(batch[:end])
+		} else {
+			p.dispatchStrays(batch[:end])
+		}
+		if end == len(batch) {
+			return
+		}
+		batch = batch[end:]
+	}
+}
+
+func (p *Poller) dispatchStrays(completions []work.Completion) {
+	if stray := p.reactor.config.Stray; stray != nil {
+		for i := range completions {
+			stray(&completions[i])
+		}
+	}
+}
+
+// breakDown needs the turn.
+func (p *Poller) breakDown(cause error) {
+	if !p.broken.CompareAndSwap(nil, &cause) {
+		return
+	}
+	p.cqs.Store(new([]*uverbs.CQ))
+	for _, a := range p.attached {
+		a.sink.Fail(cause)
+	}
+}
