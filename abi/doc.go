@@ -1,6 +1,6 @@
 // Package abi holds the structs and constants of Linux's RDMA interfaces:
 // uverbs commands and ioctls, RDMA netlink, the connection manager, and the
-// rxe and mlx5 drivers. Programs that only want to do RDMA use package uverbs.
+// rxe, mlx5 and efa drivers. Programs that only want to do RDMA use package uverbs.
 //
 // The files named *_gen.go come from the uapi headers of Linux 6.12, by way of
 // tools/gen-abi. Each name's comment gives its C spelling. Go names drop

@@ -2,7 +2,10 @@
 
 package abi
 
-import "structs"
+import (
+	"structs"
+	"unsafe"
+)
 
 const (
 	// MLX5QPFlagSignature is MLX5_QP_FLAG_SIGNATURE.
@@ -437,6 +440,9 @@ type MLX5CreateQP struct {
 	DCIStreams MLX5CreateQPDCIStreams // dci_streams
 	_          [2]byte
 }
+
+// AccessKey views SQBufAddr as access_key.
+func (s *MLX5CreateQP) AccessKey() *uint64 { return (*uint64)(unsafe.Pointer(&s.SQBufAddr)) }
 
 // MLX5CreateQPResp is struct mlx5_ib_create_qp_resp.
 type MLX5CreateQPResp struct {

@@ -12,10 +12,14 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-func must[T any](value T, err error) T {
+func check(err error) {
 	if err != nil {
 		log.Fatal(err)
 	}
+}
+
+func must[T any](value T, err error) T {
+	check(err)
 	return value
 }
 
@@ -57,4 +61,64 @@ func Example() {
 	// success
 	// transport retries exceeded
 	// hello
+}
+
+// On an EFA, one queue pair reaches every peer, and only a completion proves that a request has arrived.
+func ExampleFabric_NewEFA() {
+	var fabric rdmatest.Fabric
+	defer fabric.Close()
+	var (
+		qps     [2]*uverbs.QP
+		regions [2]*uverbs.MR
+	)
+	for i, addr := range []string{"10.0.0.1", "10.0.0.2"} {
+		device := fabric.NewEFA(netip.MustParseAddr(addr), rdmatest.EFAConfig{})
+		pd := must(device.NewPD())
+		qps[i] = must(pd.NewQP(uverbs.QPConfig{Transport: uverbs.SRD, SendCQ: must(device.NewCQ(uverbs.CQConfig{}))}))
+		check(qps[i].Activate())
+		regions[i] = must(pd.Alloc(5, uverbs.RemoteWrite))
+	}
+	// The target needs an address handle for the writer, too.
+	here, there := qps[0].Endpoint(), qps[1].Endpoint()
+	must(qps[1].PD().NewAH(here, uverbs.AHConfig{}))
+	dest := must(qps[0].PD().NewAH(there, uverbs.AHConfig{})).Dest(there.QPN, there.QKey)
+
+	copy(regions[0].Bytes(), "hello")
+	must(qps[0].PostSend(work.Send{Op: work.OpWrite, Local: []work.SGE{regions[0].Slice(0, 5)}, Remote: regions[1].Remote(), Dest: dest}))
+	done := make([]work.Completion, 1)
+	must(qps[0].Config().SendCQ.Wait(context.Background(), done))
+	fmt.Println(done[0].Status, string(regions[1].Bytes()))
+	// Output: success hello
+}
+
+// A DC target connects to nobody. Whoever has its address, its number and its key can use it.
+func ExampleFabric_NewDCDevice() {
+	const key = 0xffeeddcc
+	var fabric rdmatest.Fabric
+	defer fabric.Close()
+	client, server := fabric.NewDCDevice(netip.MustParseAddr("10.0.0.1")), fabric.NewDCDevice(netip.MustParseAddr("10.0.0.2"))
+
+	pd := must(client.NewPD())
+	buffer := must(pd.Alloc(5, uverbs.RemoteWrite))
+	target := must(pd.NewQP(uverbs.QPConfig{
+		Transport: uverbs.DCT, RecvCQ: must(client.NewCQ(uverbs.CQConfig{})), SRQ: must(pd.NewSRQ(uverbs.SRQConfig{})),
+		Target: uverbs.TargetConfig{Key: key},
+	})).Endpoint()
+
+	cq := must(server.NewCQ(uverbs.CQConfig{}))
+	initiator := must(must(server.NewPD()).NewQP(uverbs.QPConfig{Transport: uverbs.DCI, SendCQ: cq}))
+	check(initiator.Activate())
+	handle := must(initiator.PD().NewAH(target, uverbs.AHConfig{}))
+	done := make([]work.Completion, 1)
+	for _, key := range []uint64{1, key} {
+		must(initiator.PostSend(work.Send{Op: work.OpWrite, Inline: []byte("hello"), Remote: buffer.Remote(), Dest: handle.DCDest(target.QPN, key)}))
+		must(cq.Wait(context.Background(), done))
+		fmt.Printf("%v: %q\n", done[0].Status, buffer.Bytes())
+		if done[0].Err() != nil {
+			check(initiator.Recover(context.Background()))
+		}
+	}
+	// Output:
+	// remote access error: "\x00\x00\x00\x00\x00"
+	// success: "hello"
 }

@@ -10,6 +10,9 @@
 // Unlike a real device, one of these has usually completed a request when the
 // post returns, and has an MTU of 4096. Code that relies on either passes here
 // and fails there, so wait for completions, and ask the port for its MTU.
+//
+// [Fabric.NewDCDevice] adds the DC transport of a ConnectX to such a device, and
+// [Fabric.NewEFA] makes one that is as unordered as an AWS EFA.
 package rdmatest
 
 import (
@@ -51,8 +54,37 @@ func NewFabric(t testing.TB) *Fabric {
 
 // NewDevice adds a device with the given IPv4 or IPv6 address, and opens it.
 // The device also has a link-local address.
-func (f *Fabric) NewDevice(addr netip.Addr) *uverbs.Device {
-	machine, err := f.network.NewDevice(addr)
+func (f *Fabric) NewDevice(addr netip.Addr) *uverbs.Device { return f.open(f.network.NewDevice(addr)) }
+
+// NewDCDevice is NewDevice for a device that also has uverbs.DCI and uverbs.DCT. A request with a
+// wrong key fails with work.StatusRemoteAccess, and one to a target that does not exist times out.
+func (f *Fabric) NewDCDevice(addr netip.Addr) *uverbs.Device {
+	return f.open(f.network.NewDCDevice(addr))
+}
+
+// EFAConfig says what an EFA lacks. The zero value is a recent one.
+type EFAConfig struct {
+	_ struct{}
+
+	NoWrites     bool // as on p4d and c7gn instances
+	NoReads      bool // as on the oldest ones; it implies NoWrites
+	NoInterrupts bool // as with the oldest firmware
+	// Seed varies the order of the device's work. That also depends on the Go scheduler, so it does not repeat exactly.
+	Seed uint64
+}
+
+// NewEFA adds a device that behaves as an AWS Elastic Fabric Adapter does, and is driven by
+// the same code. It has uverbs.SRD and uverbs.UD, an EFA's limits, and no connection manager.
+// It reaches only other EFAs, by its one GID, which is link-local; addr names it to Partition and Heal.
+//
+// It works in the background and in random order: requests overtake each other, the pieces
+// of one read or write do too, and a buffer is read only when its turn comes. A request
+// to a silent peer fails after half a second.
+func (f *Fabric) NewEFA(addr netip.Addr, config EFAConfig) *uverbs.Device {
+	return f.open(f.network.NewEFA(addr, sim.EFA{NoReads: config.NoReads, NoWrites: config.NoWrites, NoInterrupts: config.NoInterrupts, Seed: config.Seed}))
+}
+
+func (f *Fabric) open(machine *sim.Device, err error) *uverbs.Device {
 	f.check("add a device", err)
 	device, err := bridge.Get[uverbs.Device, uverbs.PD, uverbs.CQ, uverbs.QP]().Open(machine, "")
 	f.check("open a device", err)

@@ -63,6 +63,12 @@ func (d *Device) regionAccess(access Access) (Access, error) {
 	switch {
 	case access&^knownAccess != 0:
 		return 0, fault.Invalid("access %v has unknown flags", access)
+	case access&RemoteRead != 0 && !d.features.Reads:
+		return 0, fault.Unsupported("the device has no RDMA reads (see Features.Reads); leave RemoteRead out")
+	case access&RemoteWrite != 0 && !d.features.Writes:
+		return 0, fault.Unsupported("the device has no RDMA writes (see Features.Writes); leave RemoteWrite out")
+	case access&RemoteAtomic != 0 && !d.features.Atomics && !d.features.Ordered: // with RC, drivers take the flag regardless
+		return 0, fault.Unsupported("the device has no atomics (see Features.Atomics); leave RemoteAtomic out")
 	case access&OnDemand != 0 && !d.features.OnDemandPaging:
 		return 0, fault.Unsupported("the device has no on-demand paging (see Features.OnDemandPaging); leave OnDemand out")
 	case access&(RemoteFlush|RemotePersist) != 0 && !d.features.Flush:

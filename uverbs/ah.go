@@ -17,8 +17,10 @@ type AHConfig struct {
 	Path   Path
 }
 
-// An AH is an address handle: the way to one port or multicast group, for
-// datagrams. It must stay open until the requests that use it have completed.
+// An AH is an address handle: the way to one port or multicast group, for UD, SRD
+// and DC. It must stay open until the requests that use it have completed.
+//
+// On SRD, a peer can read and write only while the PD has an AH for that peer's GID.
 type AH struct {
 	node  node
 	route uint32
@@ -59,13 +61,22 @@ func (p *PD) NewAH(remote Endpoint, config AHConfig) (*AH, error) {
 	return a, nil
 }
 
-// Dest returns the destination of a datagram to a queue pair at the handle's
+// Dest returns the destination of a request to a UD or SRD queue pair at the handle's
 // address. The arguments are those of its Endpoint, or MulticastQPN for a group.
 func (a *AH) Dest(qpn, qkey uint32) work.Dest {
 	if qpn > max24Bits {
 		return work.Dest{} // refused when it is posted
 	}
 	return work.Dest(token.NewDest(a.route, qpn, qkey))
+}
+
+// DCDest returns the destination of a request to the DC target with the given
+// number, which is the QPN of its Endpoint, and the key of its TargetConfig.
+func (a *AH) DCDest(target uint32, key uint64) work.Dest {
+	if target > max24Bits {
+		return work.Dest{} // refused when it is posted
+	}
+	return work.Dest(token.NewDCDest(a.route, target, key))
 }
 
 // Close destroys the handle. Its Dest values are refused from then on.

@@ -43,9 +43,18 @@ type DeviceAttr struct {
 }
 
 // Features says which optional operations a device has. The others return ErrUnsupported.
+// Device.Supports tells the transports.
 type Features struct {
 	_ struct{}
 
+	// Ordered is true if the device has RC, whose requests run and complete in the order of their posting. EFA has only SRD and UD.
+	Ordered bool
+	// Interrupts is false if a CQ raises no events. Its Wait then polls at intervals of up to a millisecond.
+	Interrupts bool
+
+	Reads          bool // work.OpRead, and the RemoteRead access flag
+	Writes         bool // work.OpWrite and work.OpWriteImm, and the RemoteWrite access flag
+	CQResize       bool // CQ.Resize
 	Atomics        bool // work.OpFetchAdd and work.OpCompareSwap
 	Flush          bool // work.OpFlush
 	AtomicWrite    bool // work.OpAtomicWrite
@@ -83,7 +92,13 @@ func newFeatures(resp *abi.ExQueryDeviceResp, caps provider.Caps) Features {
 	for _, service := range caps.Services {
 		ops, shares = ops|service.Ops, shares || service.SRQ
 	}
+	_, ordered := caps.Services[provider.RC]
 	return Features{
+		Ordered:        ordered,
+		Interrupts:     !caps.NoInterrupts,
+		Reads:          ops.Has(work.OpRead),
+		Writes:         ops.Has(work.OpWrite),
+		CQResize:       !caps.FixedCQs,
 		Atomics:        ops.Has(work.OpFetchAdd) && resp.Base.AtomicCap != abi.AtomicNone,
 		Flush:          ops.Has(work.OpFlush) && flags&abi.DeviceFlushGlobal != 0,
 		AtomicWrite:    ops.Has(work.OpAtomicWrite) && flags&abi.DeviceAtomicWrite != 0,

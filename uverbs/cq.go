@@ -21,6 +21,7 @@ type CQConfig struct {
 
 	// Size is the least number of completions that must fit; 256 by default. One
 	// too many is an overrun, so use the sum of the depths of the queues it serves.
+	// EFA cannot report an overrun, so there NewQP refuses a queue pair that could cause one.
 	Size int
 	// Spin is how long Wait polls before it parks; 50 µs by default. A negative value
 	// parks at once, and a huge one never parks.
@@ -31,7 +32,7 @@ type CQConfig struct {
 	// Timestamps has the device stamp each completion.
 	Timestamps bool
 	// EntrySize is the size of a hardware completion entry: 64 bytes by default, or
-	// 128, which suits CPUs with cache lines of that size. Soft-RoCE ignores it.
+	// 128, which suits CPUs with cache lines of that size. Soft-RoCE and EFA ignore it.
 	EntrySize int
 	// SingleGoroutine promises that calls of Poll, Wait, WaitSolicited and WaitAny on
 	// this queue never overlap, which saves each a lock; an overlap is a data race.
@@ -174,6 +175,9 @@ func (q *CQ) Config() CQConfig {
 // Resize makes room for at least size completions, and keeps those that are in the queue.
 func (q *CQ) Resize(size int) error {
 	return q.node.do("resize", func() error {
+		if !q.node.device.features.CQResize {
+			return fault.Unsupported("the device cannot resize a CQ (see Features.CQResize); make a larger one")
+		}
 		if err := inRange("the size", size, q.node.device.attr.MaxCQSize); err != nil {
 			return err
 		}

@@ -23,7 +23,7 @@ type notifier interface {
 func (q *CQ) openNotifier() (int, error) {
 	d := q.node.device
 	if d.caps.NoInterrupts {
-		q.notifier = &pacedPolling{cq: q, armed: make(chan struct{}, 1)}
+		q.notifier = &pacedPolling{cq: q, armed: make(chan struct{}, 1), closed: make(chan struct{}), pause: time.NewTimer(0)}
 		return provider.NoChannel, nil
 	}
 	fd, err := d.kernel.CreateCompChannel()
@@ -53,8 +53,9 @@ func (n *interrupts) await() error {
 // pacedPolling stands in for interrupts. While it is armed, the reader looks at the ring after
 // pauses that double, so a completion is late by about as long as it was waited for, up to a limit.
 type pacedPolling struct {
-	cq    *CQ
-	armed chan struct{}
+	cq            *CQ
+	armed, closed chan struct{}
+	pause         *time.Timer
 }
 
 const (
@@ -73,11 +74,18 @@ func (n *pacedPolling) arm(bool) error {
 func (*pacedPolling) acknowledge() {}
 
 func (n *pacedPolling) await() error {
-	if _, open := <-n.armed; !open {
+	select {
+	case <-n.armed:
+	case <-n.closed:
 		return ErrClosed
 	}
 	for pause := firstPollPause; ; pause = min(2*pause, longestPollPause) {
-		time.Sleep(pause)
+		n.pause.Reset(pause)
+		select {
+		case <-n.pause.C:
+		case <-n.closed:
+			return ErrClosed
+		}
 		// Whoever arms is a watcher, and arms again after an event. So one for nobody ends the polling.
 		if !n.cq.watched() || n.cq.hasNews() {
 			return nil
@@ -86,7 +94,7 @@ func (n *pacedPolling) await() error {
 }
 
 func (n *pacedPolling) Close() error {
-	close(n.armed)
+	close(n.closed)
 	return nil
 }
 

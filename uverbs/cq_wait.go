@@ -21,8 +21,8 @@ func (q *CQ) Wait(ctx context.Context, dst []work.Completion) (int, error) {
 
 // WaitSolicited is Wait that sleeps through ordinary completions: once it has found
 // the queue empty, only a message sent with work.Solicited or a failure wakes it,
-// or else the event that another goroutine waits for on this queue. On a device
-// without interrupts, any completion does.
+// or else the event that another goroutine waits for on this queue. On EFA,
+// any completion does.
 func (q *CQ) WaitSolicited(ctx context.Context, dst []work.Completion) (int, error) {
 	return q.wait(ctx, dst, armedForSolicited)
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/netip"
 
+	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/work"
@@ -14,7 +15,7 @@ import (
 // DatagramHeaderSize is the 40 bytes that a receive buffer of a UD queue pair needs beside the payload.
 const DatagramHeaderSize = provider.DatagramHeader
 
-// A Datagram is a message that a UD queue pair received.
+// A Datagram is a message that a UD or SRD queue pair received.
 type Datagram struct {
 	_ struct{}
 
@@ -34,15 +35,21 @@ func ParseDatagram(c *work.Completion, buf []byte) (Datagram, error) {
 	if err := c.Err(); err != nil {
 		return Datagram{}, err
 	}
-	if c.Op != work.OpRecv || c.SourceQPN == 0 || c.Len < DatagramHeaderSize {
-		return Datagram{}, fault.Invalid("parse datagram: the completion is not that of a receive on a UD queue pair")
+	header, named := uint32(DatagramHeaderSize), c.SourceGID != [16]byte{}
+	if c.Reliable {
+		header = 0
+	}
+	if c.Op != work.OpRecv || c.SourceQPN == 0 && !named && !c.Reliable || c.Len < header {
+		return Datagram{}, fault.Invalid("parse datagram: the completion is not that of a receive on a UD queue pair, or on an SRD one")
 	}
 	if uint64(len(buf)) < uint64(c.Len) {
 		return Datagram{}, fault.Invalid("parse datagram: it has %d bytes with its header, and the buffer only %d; pass the whole receive buffer", c.Len, len(buf))
 	}
-	d := Datagram{Payload: buf[DatagramHeaderSize:c.Len], From: Endpoint{QPN: c.SourceQPN, LID: c.SourceLID}, Path: Path{ServiceLevel: c.ServiceLevel}}
+	d := Datagram{Payload: buf[header:c.Len], From: Endpoint{QPN: c.SourceQPN, LID: c.SourceLID}, Path: Path{ServiceLevel: c.ServiceLevel}}
 	if c.HasHeader {
 		d.readHeader([DatagramHeaderSize]byte(buf))
+	} else if named {
+		d.From.GID = gidAddr(c.SourceGID)
 	}
 	return d, nil
 }
@@ -90,8 +97,8 @@ func (q *QP) Reply(to Datagram, req work.Send) error {
 	defer q.node.leave()
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if !q.service.Addressed {
-		return q.node.wrap("reply", fault.Invalid("only a UD queue pair has datagrams to reply to"))
+	if !q.has(abi.QPAttrQKey) {
+		return q.node.wrap("reply", fault.Invalid("only a UD queue pair, or an SRD one, has datagrams to reply to"))
 	}
 	entry, err := q.replyHandle(&to)
 	if err != nil {
@@ -106,7 +113,8 @@ func (q *QP) Reply(to Datagram, req work.Send) error {
 }
 
 // A replyCache holds address handles in the order of their last posted request.
-// It has more of them than the send queue has places, so the oldest is never in use.
+// It has more of them than the send queue has places, so the oldest is not in use,
+// unless its request was overtaken by hundreds. That one then fails.
 type replyCache struct {
 	entries map[replyKey]*list.Element
 	recent  list.List

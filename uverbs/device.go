@@ -63,8 +63,11 @@ func (d *Device) start() error {
 	if err != nil {
 		return err
 	}
+	if extender, extends := d.kernel.System.(provider.Extender); extends {
+		context = extender.Extend(context)
+	}
 	d.provider, d.caps = context, context.Caps()
-	resp, err := d.kernel.QueryDevice()
+	resp, err := d.kernel.QueryDevice(kernel.DriverData{})
 	if err != nil {
 		return fmt.Errorf("query its limits: %w", err)
 	}

@@ -82,10 +82,10 @@ func TestDiagnoseWithoutDevices(t *testing.T) {
 }
 
 func TestDiagnoseOtherDriver(t *testing.T) {
-	efa := kernel.Device{Name: "rdmap0s6", Driver: "efa", DriverID: abi.DriverEFA}
+	other := kernel.Device{Name: "iwp0s6", Driver: "cxgb4", DriverID: abi.DriverCXGB4}
 	for _, keep := range []int{0, 1} {
-		machine := relisted{diagnosedMachine(t), func(devices []kernel.Device) []kernel.Device { return append(devices[:keep], efa) }}
-		wantFinding(t, diagnose(t.Context(), machine, kernel.Setup{}, netip.Addr{}), keep > 0, SeverityFailure, checkDriver, "rdmap0s6: its driver is efa")
+		machine := relisted{diagnosedMachine(t), func(devices []kernel.Device) []kernel.Device { return append(devices[:keep], other) }}
+		wantFinding(t, diagnose(t.Context(), machine, kernel.Setup{}, netip.Addr{}), keep > 0, SeverityFailure, checkDriver, "iwp0s6: its driver is cxgb4")
 		if report := diagnose(t.Context(), machine, kernel.Setup{}); strings.Contains(fmt.Sprint(report.Findings), "link add") != (keep == 0) {
 			t.Errorf("Soft-RoCE is the remedy only without a usable device, but with %d: %v", keep, report.Findings)
 		}

@@ -1,5 +1,5 @@
-// Package uverbs is the RDMA verbs in pure Go, for Soft-RoCE (rxe) and ConnectX
-// (mlx5) devices. Most programs are better served by package qp or socket.
+// Package uverbs is the RDMA verbs in pure Go, for Soft-RoCE (rxe), ConnectX (mlx5)
+// and AWS EFA devices. Most programs are better served by package qp or socket.
 //
 // Open a [Device]; make a [CQ] and a [PD]; register memory as an [MR]; make a
 // [QP], swap [Endpoint] values with the peer, and [QP.Connect]. Then post

@@ -19,7 +19,7 @@ type Endpoint struct {
 	LID  uint16     // InfiniBand only
 	QPN  uint32     // 24 bits
 	PSN  uint32     // 24 bits: the first packet sequence number that it sends
-	QKey uint32     // UD only
+	QKey uint32     // UD and SRD only
 	// MTU is the most bytes in a packet that its port takes, or 0 if unknown.
 	MTU int
 	// MaxReads is how many reads and atomics it serves at once, or 0 if unknown.

@@ -40,6 +40,23 @@ const (
 	maxFlowLabel    = 1<<20 - 1
 )
 
+// check holds the path to the limits of InfiniBand, or to the lower ones of RoCE.
+func (p *Path) check(ethernet bool) error {
+	maxLevel := uint8(15)
+	if ethernet {
+		maxLevel = 7
+	}
+	switch {
+	case p.FlowLabel > maxFlowLabel:
+		return fault.Exceeded("FlowLabel", p.FlowLabel, maxFlowLabel, "FlowLabel %#x has more than 20 bits", p.FlowLabel)
+	case p.ServiceLevel > maxLevel:
+		return fault.Exceeded("ServiceLevel", p.ServiceLevel, maxLevel, "ServiceLevel is %d, but the highest is 15 on InfiniBand and 7 on RoCE", p.ServiceLevel)
+	case p.MaxGbps < 0 || math.IsNaN(p.MaxGbps):
+		return fault.Invalid("MaxGbps is %v, but must be positive, or 0 for no limit", p.MaxGbps)
+	}
+	return nil
+}
+
 // A route is a Path with both its ends.
 type route struct {
 	attr   abi.AHAttr
@@ -50,22 +67,14 @@ type route struct {
 
 // newRoute looks the source up afresh, because its index changes when addresses come and go.
 func (d *Device) newRoute(port PortAttr, want GID, remote Endpoint, path Path) (route, error) {
-	maxLevel := uint8(15)
-	if port.Ethernet {
-		maxLevel = 7
+	if err := path.check(port.Ethernet); err != nil {
+		return route{}, err
 	}
 	peer := plain(remote.GID)
 	hasGID := peer.IsValid() && !peer.IsUnspecified()
 	global := port.Ethernet || port.NeedsGRH || path.Global || remote.LID == 0 || peer.IsMulticast()
-	switch {
-	case path.FlowLabel > maxFlowLabel:
-		return route{}, fault.Invalid("FlowLabel %#x has more than 20 bits", path.FlowLabel)
-	case path.ServiceLevel > maxLevel:
-		return route{}, fault.Invalid("ServiceLevel is %d, but the highest on this port is %d", path.ServiceLevel, maxLevel)
-	case path.MaxGbps < 0 || math.IsNaN(path.MaxGbps):
-		return route{}, fault.Invalid("MaxGbps is %v, but must be positive, or 0 for no limit", path.MaxGbps)
-	case global && !hasGID:
-		return route{}, fault.Invalid("the remote endpoint has no GID, which RoCE and routed InfiniBand need; have the peer choose one")
+	if global && !hasGID {
+		return route{}, fault.Invalid("the remote endpoint has no GID, which RoCE, EFA and routed InfiniBand need; have the peer choose one")
 	}
 	source, err := d.chooseSource(port, want, remote.GID)
 	if err != nil {

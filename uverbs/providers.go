@@ -5,12 +5,14 @@ import (
 	"strings"
 
 	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/provider/efa"
 	"github.com/pureverbs/pureverbs/provider/mlx5"
 	"github.com/pureverbs/pureverbs/provider/rxe"
 )
 
 // drivers is the only place outside the providers' folders that names one.
 var drivers = []provider.Driver{
+	efa.Driver,
 	mlx5.Driver,
 	rxe.Driver,
 }

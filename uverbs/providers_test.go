@@ -14,7 +14,7 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// These tests show the parts of the provider contract that neither rxe nor mlx5 uses, on scatterDriver.
+// These tests show the parts of the provider contract that rxe and mlx5 do not use, on scatterDriver, whose adapter they play step by step.
 
 type scatterRig struct {
 	t      *testing.T

@@ -42,8 +42,11 @@ type QP struct {
 	settled   bool
 	mtu       int // of source
 	peerReads int
-	groups    map[multicastGroup]struct{}
-	replies   replyCache
+	// receiveAttr and sendAttrs are those of the last transitions, for Recover.
+	receiveAttr ReceiveAttr
+	sendAttrs   modification
+	groups      map[multicastGroup]struct{}
+	replies     replyCache
 }
 
 // NewQP creates a queue pair.
@@ -58,6 +61,12 @@ func (p *PD) NewQP(config QPConfig) (*QP, error) {
 	q.recv.init(refusal{&q.recv.dead, errResetState})
 	if config.SRQ != nil {
 		q.recv.init(refusal{&q.recv.dead, errHasSRQ})
+	}
+	if q.service.SendOnly {
+		q.recv.init(refusal{&q.recv.dead, errSendOnly})
+	}
+	if q.service.Target {
+		q.send.init(refusal{&q.send.dead, errTargetSends})
 	}
 	if config.SingleGoroutine {
 		q.send.lock.Bias()
@@ -78,11 +87,18 @@ func (q *QP) build() (err error) {
 	if q.queue, err = q.newQueue(); err != nil {
 		return d.explainRings(err)
 	}
-	q.number, q.psn = q.queue.Number(), randomPSN()
-	q.node.name = fmt.Sprintf("%s QP %d", d.node.name, q.number)
-	if err := q.toInit(InitAttr{}); err != nil {
+	target := &q.config.Target
+	err = q.toInit(InitAttr{Deny: target.Deny, PKey: target.Path.PKey})
+	if err == nil && q.service.Target {
+		attr := ReceiveAttr{Path: target.Path, MTU: target.MTU, RNRDelay: target.RNRDelay}
+		attr.Path.PKey, attr.Path.Global = 0, true // it is in its partition, and any initiator may send a routing header
+		err = q.toReadyToReceive(attr)
+	}
+	if err != nil {
 		return errors.Join(err, destroy(q.queue))
 	}
+	q.number, q.psn = q.queue.Number(), randomPSN()
+	q.node.name = fmt.Sprintf("%s QP %d", d.node.name, q.number)
 	q.listAsBinder(true)
 	d.adopt(q.handle, q)
 	return nil
@@ -117,19 +133,28 @@ func (q *QP) release() error {
 	q.listAsBinder(false)
 	// Once the queue pair is destroyed, its number can go to another, whose
 	// completions must not be cleaned away. So it is reset and cleaned first.
-	if err := q.modify(StateReset, modification{}); err == nil {
+	// A target cannot be reset, and has none to clean away.
+	cleaned := q.service.Target
+	if !cleaned && q.modify(StateReset, modification{}) == nil {
 		q.cleanCQs()
-		errs = append(errs, q.queue.Destroy())
-	} else {
-		errs = append(errs, q.queue.Destroy())
+		cleaned = true
+	}
+	errs = append(errs, q.queue.Destroy())
+	if !cleaned {
 		q.cleanCQs()
+	}
+	for _, cq := range q.cqs() {
+		_ = cq.stash() // what the device wrote meanwhile; a dead queue is never polled again
+		cq.discard()
 	}
 	q.node.device.events.disown(q.handle)
 	return errors.Join(append(errs, q.queue.Free(), q.replies.close())...)
 }
 
+func (q *QP) cqs() []*CQ { return slices.Compact([]*CQ{q.config.SendCQ, q.config.RecvCQ}) }
+
 func (q *QP) cleanCQs() {
-	for _, cq := range slices.Compact([]*CQ{q.config.SendCQ, q.config.RecvCQ}) {
+	for _, cq := range q.cqs() {
 		cq.clean(q)
 		cq.discard()
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"net/netip"
+	"time"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/provider"
@@ -37,6 +38,9 @@ type QPConfig struct {
 	// from the port leads to it, so it may be the address of a management connection.
 	Peer netip.Addr
 
+	// Target holds the settings of a DCT.
+	Target TargetConfig
+
 	// Windows allows requests that bind and invalidate windows. It enlarges the send ring of mlx5.
 	Windows bool
 	// PlainDoorbell keeps mlx5 from writing small requests straight to the device
@@ -46,6 +50,20 @@ type QPConfig struct {
 	// of PostRecv, which saves each a lock; an overlap is a data race. Close and the
 	// rest stay safe from any goroutine, and then take some microseconds longer.
 	SingleGoroutine bool
+}
+
+// TargetConfig holds the settings of a DC target, none of which can change later.
+type TargetConfig struct {
+	_ struct{}
+
+	// Key is what every request must carry; see AH.DCDest. It is not part of the Endpoint.
+	Key  uint64
+	Deny Access // as in InitAttr
+	// Path marks the target's answers, and selects its partition.
+	Path Path
+	// MTU and RNRDelay are as in ReceiveAttr. The initiators must have the same MTU, which by default is the port's.
+	MTU      int
+	RNRDelay time.Duration
 }
 
 const (
@@ -70,6 +88,10 @@ func (p *PD) completeQPConfig(config QPConfig) (QPConfig, error) {
 		return config, fault.Invalid("the SRQ belongs to another PD")
 	case config.SRQ != nil && !service.SRQ:
 		return config, fault.Unsupported("a %v queue pair cannot use an SRQ", config.Transport)
+	case config.SRQ == nil && service.Target:
+		return config, fault.Invalid("a %v needs an SRQ, even if it is only read and written; make one with PD.NewSRQ", config.Transport)
+	case config.Target != TargetConfig{} && !service.Target:
+		return config, fault.Invalid("Target is set, but the Transport is %v; it is only for a DCT", config.Transport)
 	case config.Windows && !d.features.Windows:
 		return config, errNoWindows
 	case config.Windows && service.Ops&provider.WindowOps == 0:
@@ -85,7 +107,10 @@ func (p *PD) completeQPConfig(config QPConfig) (QPConfig, error) {
 	if config.MaxInline >= 0 {
 		limit("MaxInline", &config.MaxInline, defaultMaxInline, d.attr.MaxInline)
 	}
-	if config.SRQ == nil {
+	if service.Target {
+		config.SendDepth, config.MaxSendSGE, config.MaxInline = 0, 0, -1
+	}
+	if config.SRQ == nil && !service.SendOnly {
 		limit("RecvDepth", &config.RecvDepth, defaultDepth, d.attr.MaxDepth)
 		limit("MaxRecvSGE", &config.MaxRecvSGE, defaultMaxSGE, d.attr.MaxSGE)
 	} else {
@@ -99,6 +124,7 @@ func (q *QP) spec() provider.QPSpec {
 	config := &q.config
 	spec := provider.QPSpec{
 		PD: q.pd.id, SendCQ: config.SendCQ.queue, RecvCQ: config.RecvCQ.queue, UserHandle: q.handle, PlainDoorbell: config.PlainDoorbell,
+		DCKey: config.Target.Key,
 		Send: provider.SendRules{
 			Depth: uint32(config.SendDepth), MaxSGE: uint32(config.MaxSendSGE), MaxInline: uint32(max(config.MaxInline, 0)),
 			MaxMessage: provider.MaxMessage, Ops: q.node.device.operations(q.service), Service: q.service,

@@ -3,6 +3,7 @@ package uverbs
 import (
 	"cmp"
 	"errors"
+	"net/netip"
 	"time"
 
 	"github.com/pureverbs/pureverbs/abi"
@@ -11,8 +12,8 @@ import (
 	"github.com/pureverbs/pureverbs/internal/routing"
 )
 
-// ReceiveAttr holds the settings of StateReadyToReceive. A UD queue pair has none,
-// and a UC one no MaxReads or RNRDelay.
+// ReceiveAttr holds the settings of StateReadyToReceive. UD and SRD have only Path.PKey, UC has
+// no MaxReads or RNRDelay, and a DCI has no Remote either.
 type ReceiveAttr struct {
 	_ struct{}
 
@@ -30,7 +31,7 @@ type ReceiveAttr struct {
 	RNRDelay time.Duration
 }
 
-// SendAttr holds the settings of StateReadyToSend. Only PSN counts on UC and UD.
+// SendAttr holds the settings of StateReadyToSend. Only PSN counts on UC and UD, and on SRD also RNRRetries.
 type SendAttr struct {
 	_ struct{}
 
@@ -64,15 +65,31 @@ type ConnectConfig struct {
 	MaxReads int
 }
 
+// Check returns an error for a setting that no queue pair would take. Connect does the same,
+// so it is for programs that want to know before they involve a peer.
+func (c ConnectConfig) Check() error {
+	var mtuErr, readsErr error
+	if c.MTU != 0 {
+		_, mtuErr = mtuCode(c.MTU)
+	}
+	if c.MaxReads < 0 {
+		readsErr = fault.Invalid("MaxReads is %d, but must not be negative", c.MaxReads)
+	}
+	_, timeoutErr := timeoutCode(cmp.Or(c.AckTimeout, -1))
+	_, retriesErr := c.Retries.code("Retries", 0)
+	_, rnrErr := c.RNRRetries.code("RNRRetries", 0)
+	return errors.Join(mtuErr, readsErr, timeoutErr, setRNRDelay(&modification{}, c.RNRDelay), retriesErr, rnrErr, c.Path.check(false))
+}
+
 const defaultMaxReads = 16
 
-// Endpoint returns what the peer needs to connect to this queue pair, or to send it datagrams.
+// Endpoint returns what the peer needs to connect to this queue pair, or to address requests to it.
 func (q *QP) Endpoint() Endpoint {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.settled = q.source.Addr.IsValid()
 	endpoint := Endpoint{GID: q.source.Addr, LID: q.port.LID, QPN: q.number, PSN: q.psn, QKey: q.init.QKey, MTU: q.mtu}
-	if q.reliablyConnected() {
+	if q.has(abi.QPAttrMaxDestRdAtomic) {
 		endpoint.MaxReads = min(defaultMaxReads, q.node.device.attr.MaxReadsServed)
 	}
 	return endpoint
@@ -88,20 +105,33 @@ func (q *QP) Connect(remote Endpoint, config ConnectConfig) error {
 			return fault.Invalid("a %v queue pair has no connection; call Activate", q.config.Transport)
 		}
 		served := min(max(config.MaxReads, defaultMaxReads), q.node.device.attr.MaxReadsServed)
-		return q.bringUp(
-			ReceiveAttr{Remote: remote, Path: config.Path, MTU: config.MTU, RNRDelay: config.RNRDelay, MaxReads: served},
-			SendAttr{AckTimeout: config.AckTimeout, Retries: config.Retries, RNRRetries: config.RNRRetries, MaxReads: config.MaxReads})
+		return q.bringUp(ReceiveAttr{Remote: remote, Path: config.Path, MTU: config.MTU, RNRDelay: config.RNRDelay, MaxReads: served}, config.sendAttr())
 	})
 }
 
-// Activate takes a UD queue pair from StateInit or StateReset to StateReadyToSend.
-func (q *QP) Activate() error {
+// Activate takes a UD, SRD or DCI queue pair from StateInit or StateReset to StateReadyToSend.
+func (q *QP) Activate() error { return q.ActivateWith(ConnectConfig{}) }
+
+// ActivateWith is Activate with settings. SRD takes RNRRetries. A DCI takes all but RNRDelay,
+// has 16 reads in flight by default, and must have the MTU of its targets. Its Path selects
+// the partition, and on some adapters the priority; the rest comes from each request's AH.
+func (q *QP) ActivateWith(config ConnectConfig) error {
 	return q.transition("activate", func() error {
-		if !q.service.Addressed {
+		switch {
+		case q.service.Target:
+			return errFixedTarget
+		case !q.service.Addressed:
 			return fault.Invalid("an %v queue pair needs a peer; call Connect", q.config.Transport)
 		}
-		return q.bringUp(ReceiveAttr{}, SendAttr{})
+		if err := config.Check(); err != nil {
+			return err
+		}
+		return q.bringUp(ReceiveAttr{Path: config.Path, MTU: config.MTU}, config.sendAttr())
 	})
+}
+
+func (c *ConnectConfig) sendAttr() SendAttr {
+	return SendAttr{AckTimeout: c.AckTimeout, Retries: c.Retries, RNRRetries: c.RNRRetries, MaxReads: c.MaxReads}
 }
 
 func (q *QP) bringUp(receive ReceiveAttr, send SendAttr) error {
@@ -110,16 +140,23 @@ func (q *QP) bringUp(receive ReceiveAttr, send SendAttr) error {
 	}
 	// Checked first, so that a bad setting does not leave the queue pair half way.
 	m, err := q.sendModification(send, receive.Remote.MaxReads)
-	if err == nil && q.state == StateReset {
-		err = q.toInit(q.init)
-	}
-	if err == nil {
-		err = q.toReadyToReceive(receive)
-	}
 	if err != nil {
 		return err
 	}
-	return q.toReadyToSend(m)
+	return q.climb(receive, m)
+}
+
+// climb goes through the states from StateInit or StateReset to StateReadyToSend.
+func (q *QP) climb(receive ReceiveAttr, send modification) error {
+	if q.state == StateReset {
+		if err := q.toInit(q.init); err != nil {
+			return err
+		}
+	}
+	if err := q.toReadyToReceive(receive); err != nil {
+		return err
+	}
+	return q.toReadyToSend(send)
 }
 
 // ReadyToReceive moves a queue pair from StateInit to StateReadyToReceive.
@@ -133,38 +170,33 @@ func (q *QP) ReadyToReceive(attr ReceiveAttr) error {
 }
 
 func (q *QP) toReadyToReceive(attr ReceiveAttr) error {
-	if q.service.Addressed {
+	q.receiveAttr = attr
+	if !q.has(abi.QPAttrAV) {
+		if err := q.enterPartition(attr.Path.PKey); err != nil {
+			return err
+		}
 		return q.moveTo(StateReadyToReceive, modification{})
+	}
+	if q.service.Addressed {
+		attr.Remote = Endpoint{}
 	}
 	d, remote := q.node.device, attr.Remote
 	if err := remote.check(); err != nil {
 		return err
 	}
-	if remote.QPN == 0 {
+	if remote.QPN == 0 && !q.service.Addressed {
 		return fault.Invalid("the remote endpoint has no QPN; pass the peer's QP.Endpoint")
 	}
-	m := modification{
-		AttrMask:  abi.QPAttrAV | abi.QPAttrPathMTU | abi.QPAttrDestQPN | abi.QPAttrRQPSN,
-		DestQPNum: remote.QPN, RQPSN: remote.PSN,
-	}
-	if q.reliablyConnected() {
+	const attrs = abi.QPAttrAV | abi.QPAttrPathMTU | abi.QPAttrDestQPN | abi.QPAttrRQPSN | abi.QPAttrMaxDestRdAtomic
+	m := modification{AttrMask: q.service.Attrs & attrs, DestQPNum: remote.QPN, RQPSN: remote.PSN}
+	if q.has(abi.QPAttrMinRNRTimer) {
 		reads, err := withinLimit("MaxReads", attr.MaxReads, defaultMaxReads, d.attr.MaxReadsServed)
 		if err := errors.Join(err, setRNRDelay(&m, attr.RNRDelay)); err != nil {
 			return err
 		}
-		m.AttrMask, m.MaxDestRdAtomic = m.AttrMask|abi.QPAttrMaxDestRdAtomic, uint8(reads)
+		m.MaxDestRdAtomic = uint8(reads)
 	}
-	want := q.config.Source
-	if q.settled {
-		want.Addr, want.Type = q.source.Addr, q.source.Type
-		if routing.NeedsZone(want.Addr) { // a VLAN shares it with the interface beneath
-			want.Ifindex = q.source.Ifindex
-		}
-	}
-	if attr.Source.Addr.IsValid() {
-		want = attr.Source
-	}
-	route, err := d.newRoute(q.port, want, remote, attr.Path)
+	route, err := q.routeTo(attr)
 	if err != nil {
 		return err
 	}
@@ -184,9 +216,35 @@ func (q *QP) toReadyToReceive(attr ReceiveAttr) error {
 		q.mayHoldShared.Store(false)
 		return d.explainRoute(err, route)
 	}
-	q.connection.Store(&connection{route, remote.QPN})
 	q.source, q.mtu, q.settled, q.peerReads = route.source, most, true, remote.MaxReads
+	if q.service.Addressed {
+		q.mtu = mtuBytes(m.PathMTU) // there is no later chance to agree on a smaller one
+	} else {
+		q.connection.Store(&connection{route, remote.QPN})
+	}
 	return nil
+}
+
+// routeTo returns the route to the peer. Without a connection only its near end counts, so it leads back to the port.
+func (q *QP) routeTo(attr ReceiveAttr) (route, error) {
+	d, want := q.node.device, q.config.Source
+	if q.settled || q.service.Addressed && q.source.Addr.IsValid() {
+		want.Addr, want.Type = q.source.Addr, q.source.Type
+		if routing.NeedsZone(want.Addr) { // a VLAN shares it with the interface beneath
+			want.Ifindex = q.source.Ifindex
+		}
+	}
+	if attr.Source.Addr.IsValid() {
+		want = attr.Source
+	}
+	if q.service.Addressed {
+		source, err := d.chooseSource(q.port, want, netip.Addr{})
+		if err != nil {
+			return route{}, err
+		}
+		want, attr.Remote = source, Endpoint{GID: source.Addr, LID: q.port.LID}
+	}
+	return d.newRoute(q.port, want, attr.Remote, attr.Path)
 }
 
 // ReadyToSend moves a queue pair from StateReadyToReceive to StateReadyToSend.
@@ -206,14 +264,24 @@ func (q *QP) ReadyToSend(attr SendAttr) error {
 func (q *QP) sendModification(attr SendAttr, peerReads int) (modification, error) {
 	m := modification{AttrMask: abi.QPAttrSQPSN, SQPSN: q.psn}
 	if attr.PSN != nil {
-		if m.SQPSN = *attr.PSN; m.SQPSN > max24Bits {
+		m.SQPSN = *attr.PSN
+		if m.SQPSN > max24Bits {
 			return m, fault.Invalid("PSN %#x has more than 24 bits", m.SQPSN)
 		}
 	}
-	if !q.reliablyConnected() {
+	if !q.service.Reliable {
 		return m, nil
 	}
-	m.AttrMask |= abi.QPAttrTimeout | abi.QPAttrRetryCnt | abi.QPAttrRNRRetry | abi.QPAttrMaxQPRdAtomic
+	m.AttrMask |= q.service.Attrs & (abi.QPAttrTimeout | abi.QPAttrRetryCnt | abi.QPAttrRNRRetry | abi.QPAttrMaxQPRdAtomic)
+	if !q.has(abi.QPAttrRNRRetry) && cmp.Or(attr.RNRRetries, RetryForever) != RetryForever {
+		return m, fault.Unsupported("the device always waits for ever for a receiver; leave RNRRetries out")
+	}
+	if !q.has(abi.QPAttrMaxQPRdAtomic) {
+		attr.MaxReads = 0
+	}
+	if q.service.Addressed {
+		peerReads = defaultMaxReads
+	}
 	reads, readsErr := withinLimit("MaxReads", attr.MaxReads, max(peerReads, 1), q.node.device.attr.MaxReadsIssued)
 	defaultTimeout, defaultRetries := q.node.device.defaultTimers()
 	timeout, timeoutErr := timeoutCode(cmp.Or(attr.AckTimeout, defaultTimeout))
@@ -238,7 +306,7 @@ func (q *QP) toReadyToSend(m modification) error {
 	if err := q.moveTo(StateReadyToSend, m); err != nil {
 		return err
 	}
-	q.psn = m.SQPSN
+	q.psn, q.sendAttrs = m.SQPSN, m
 	return nil
 }
 

@@ -36,7 +36,7 @@ const repeatHint = "If the key is right, the likely cause is a fault of Soft-RoC
 	"sent again after an empty write; put at least one byte into writes that follow reads"
 
 // Err returns the first cause of the queue pair's failure, or nil if it knows of
-// none. It learns from polled completions and from events. Reset and Resume clear it.
+// none. It learns from polled completions and from events. Reset, Resume and Recover clear it.
 func (q *QP) Err() error {
 	f := q.failure.Load()
 	switch {
@@ -64,6 +64,9 @@ func (q *QP) noteFailure(f *failure) bool {
 
 // requestFailed runs under the lock of the CQ that c came from.
 func (q *QP) requestFailed(c *work.Completion) {
+	if q.service.Target || q.service.Tolerant && !isLocalFault(c) {
+		return
+	}
 	f := failedSilently
 	if c.Status != work.StatusFlushed {
 		f = &failure{err: c.Err()}
@@ -87,6 +90,10 @@ func (q *QP) requestFailed(c *work.Completion) {
 	case flushes && first && q.queue.Recvs().Pending() > 0:
 		go q.flushReceives() // for those posted since the kernel flushed
 	}
+}
+
+func isLocalFault(c *work.Completion) bool {
+	return !c.Op.IsRecv() && (c.Status == work.StatusLocalLength || c.Status == work.StatusLocalOperation || c.Status == work.StatusLocalProtection)
 }
 
 // withRepeatHint adds the fault of Soft-RoCE that looks like a wrong key, at either end.
@@ -158,6 +165,54 @@ func (q *QP) Drain(ctx context.Context) error {
 			}
 		}
 	})
+}
+
+// Recover makes a DCI, SRD or UD queue pair usable again after a failure, with its number and settings
+// as they were. It drains it first, so its pending requests and receives complete as flushed, and their
+// completions stay in the CQs. Posts from other goroutines meanwhile are flushed, or refused with ErrState.
+func (q *QP) Recover(ctx context.Context) error {
+	err := q.transition("recover", func() error {
+		switch {
+		case q.service.Target:
+			return errFixedTarget
+		case !q.service.Addressed:
+			return fault.Invalid("an %v queue pair needs its peer's help; call Reset and Connect on both sides", q.config.Transport)
+		case q.sendAttrs.AttrMask == 0:
+			return fault.Explain(ErrState, "the queue pair has never been active; call Activate")
+		}
+		return nil
+	})
+	for drained := false; err == nil && !drained; {
+		if err := q.Drain(ctx); err != nil {
+			return err
+		}
+		err = q.transition("recover", func() (err error) {
+			drained, err = q.reactivate()
+			return err
+		})
+	}
+	return err
+}
+
+// reactivate does nothing if requests have been posted since the queue pair was drained.
+func (q *QP) reactivate() (drained bool, err error) {
+	q.shutGates()
+	if q.queue.Sends().Pending()+q.queue.Recvs().Pending() > 0 {
+		q.openGates()
+		return false, nil
+	}
+	// A poller may still be reporting the last failure, which must not outlast the reset.
+	awaitPollers := func() {
+		for _, cq := range q.cqs() {
+			_ = cq.stash() // Drain has reported a dead queue
+		}
+	}
+	if err := q.reset(awaitPollers); err != nil {
+		return true, err
+	}
+	send := q.sendAttrs
+	send.SQPSN = q.psn
+	return true, q.climb(q.receiveAttr, send)
 }
 
 func (q *QP) drainStep() (drained bool, err error) {

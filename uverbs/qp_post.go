@@ -15,7 +15,7 @@ import (
 // it refuses, and returns how many it posted before: those go ahead.
 //
 // A request holds its place in the queue until its completion, or that of a later
-// request, has been polled. On a failed queue pair, requests complete as flushed.
+// request if they complete in order, has been polled. On a failed queue pair, requests complete as flushed.
 func (q *QP) PostSend(reqs ...work.Send) (posted int, err error) {
 	g := &q.send
 	memorder.Posting()
@@ -31,8 +31,10 @@ func (q *QP) PostSend(reqs ...work.Send) (posted int, err error) {
 }
 
 var (
-	errNotReadyToSend = fault.Explain(ErrState, "the queue pair is not ready to send; call Connect first, or Activate for UD")
+	errNotReadyToSend = fault.Explain(ErrState, "the queue pair is not ready to send; call Connect first, or Activate for UD, SRD and DCI")
 	errResetState     = fault.Explain(ErrState, "the queue pair was reset; call Init first")
+	errSendOnly       = fault.Invalid("a DC initiator receives nothing; post to the SRQ of a DCT")
+	errTargetSends    = fault.Invalid("a DC target sends nothing; post to a DCI")
 	errHasSRQ         = fault.Invalid("the queue pair takes its buffers from an SRQ; post them there")
 )
 

@@ -47,7 +47,7 @@ type InitAttr struct {
 
 	Port int    // by default that of the QPConfig
 	Deny Access // remote rights to refuse even where a region grants them
-	QKey uint32 // UD only: the key that a datagram must carry; DefaultQKey by default
+	QKey uint32 // UD and SRD: the key that a datagram must carry; DefaultQKey by default
 
 	// PKey or PKeyIndex selects the InfiniBand partition, by its key or by its index in Device.PKeys. With both
 	// zero it is the first partition of which the port is a full member. To insist on entry 0, give its key.
@@ -60,9 +60,11 @@ type UpdateAttr struct {
 	_ struct{}
 
 	Deny     *Access       // RC and UC: replaces InitAttr.Deny
-	QKey     uint32        // UD
+	QKey     uint32        // UD and SRD
 	RNRDelay time.Duration // RC: replaces ReceiveAttr.RNRDelay
 }
+
+var errFixedTarget = fault.Unsupported("a DC target keeps its state and settings until it is closed; close it, and make another")
 
 // A modification is the attributes of one transition; AttrMask says which are set.
 type modification = abi.ModifyQP
@@ -98,12 +100,17 @@ func (q *QP) moveTo(state State, m modification) error {
 
 func (q *QP) openGates() {
 	q.send.set(q.queue, q.state >= StateReadyToSend)
-	q.recv.set(q.queue, q.state != StateReset && q.config.SRQ == nil)
+	q.recv.set(q.queue, q.state != StateReset && q.config.SRQ == nil && !q.service.SendOnly)
+}
+
+func (q *QP) shutGates() {
+	q.send.set(q.queue, false)
+	q.recv.set(q.queue, false)
 }
 
 // deviceState asks the device, which enters the error states by itself.
 func (q *QP) deviceState() (State, error) {
-	resp, err := q.node.device.kernel.QueryQP(q.queue.Handle())
+	resp, err := q.node.device.provider.QueryQP(q.queue)
 	return State(resp.QPState), err
 }
 
@@ -140,12 +147,15 @@ func (q *QP) toInit(attr InitAttr) error {
 		return err
 	}
 	m := modification{AttrMask: abi.QPAttrPort | abi.QPAttrPKeyIndex, PortNum: uint8(port.Number), PKeyIndex: uint16(partition)}
-	if q.service.Addressed {
-		attr.QKey = cmp.Or(attr.QKey, DefaultQKey)
-		err = setQKey(&m, attr.QKey)
-	} else {
+	switch {
+	case !q.has(abi.QPAttrQKey):
 		attr.QKey = 0
 		err = q.setAccess(&m, attr.Deny)
+	case attr.Deny&q.servable() != 0:
+		err = fault.Unsupported("a %v queue pair cannot deny rights; leave them out of its PD's regions instead", q.config.Transport)
+	default:
+		attr.QKey = cmp.Or(attr.QKey, DefaultQKey)
+		err = setQKey(&m, attr.QKey)
 	}
 	if err == nil {
 		err = q.moveTo(StateInit, m)
@@ -173,7 +183,7 @@ func (q *QP) setAccess(m *modification, deny Access) error {
 	if deny&^remoteAccess != 0 {
 		return fault.Invalid("Deny is %v, but may hold only remote rights", deny)
 	}
-	m.AttrMask, m.QPAccessFlags = m.AttrMask|abi.QPAttrAccessFlags, uint32(q.servable()&^deny)
+	m.AttrMask, m.QPAccessFlags = m.AttrMask|q.service.Attrs&abi.QPAttrAccessFlags, uint32(q.servable()&^deny)
 	return nil
 }
 
@@ -194,7 +204,10 @@ func (q *QP) servable() Access {
 // Update changes settings of a queue pair that is ready to send.
 func (q *QP) Update(attr UpdateAttr) error {
 	return q.transition("update", func() error {
-		if addressed := q.service.Addressed; attr.Deny != nil && addressed || attr.QKey != 0 && !addressed || attr.RNRDelay != 0 && !q.reliablyConnected() {
+		if q.service.Target {
+			return errFixedTarget
+		}
+		if attr.Deny != nil && !q.has(abi.QPAttrAccessFlags) || attr.QKey != 0 && !q.has(abi.QPAttrQKey) || attr.RNRDelay != 0 && !q.has(abi.QPAttrMinRNRTimer) {
 			return fault.Invalid("a field is set that a %v queue pair does not have", q.config.Transport)
 		}
 		state, err := q.deviceState()
@@ -230,7 +243,7 @@ func (q *QP) Update(attr UpdateAttr) error {
 // EventQPPaused then. Later requests wait for Resume. It needs Features.Pause.
 func (q *QP) Pause() error {
 	return q.transition("pause", func() error {
-		if !q.node.device.features.Pause {
+		if !q.node.device.features.Pause || q.service.SendOnly || q.service.Target {
 			return fault.Unsupported("the driver cannot pause a send queue (see Features.Pause); stop posting and wait for the completions instead")
 		}
 		state, err := q.deviceState()
@@ -249,7 +262,7 @@ func (q *QP) Pause() error {
 // Resume lets a queue pair in StatePaused or StateSendError send again.
 func (q *QP) Resume() error {
 	return q.transition("resume", func() error {
-		resp, err := q.node.device.kernel.QueryQP(q.queue.Handle())
+		resp, err := q.node.device.provider.QueryQP(q.queue)
 		state := State(resp.QPState)
 		if err := cmp.Or(err, needState(state, "a failed one needs Reset and a new connection", StatePaused, StateSendError)); err != nil {
 			return err
@@ -273,6 +286,9 @@ func (q *QP) Resume() error {
 // Fail moves the queue pair to StateError. Its pending requests, and any later ones, complete as flushed.
 func (q *QP) Fail() error {
 	return q.transition("fail", func() error {
+		if q.service.Target {
+			return errFixedTarget
+		}
 		if q.state == StateReset {
 			return nil // it has no requests, and the device knows no such transition
 		}
@@ -286,32 +302,39 @@ func (q *QP) Fail() error {
 // It takes no receives until Init, or Connect or Activate, which keep the last InitAttr.
 func (q *QP) Reset() error {
 	return q.transition("reset", func() error {
-		q.send.set(q.queue, false)
-		q.recv.set(q.queue, false)
-		err := q.unbindWindows()
-		if resetter, is := q.queue.(provider.Resetter); is && err == nil {
-			err = resetter.BeforeReset(q.state == StatePaused)
+		if q.service.Target {
+			return errFixedTarget
 		}
-		if err == nil {
-			err = q.moveTo(StateReset, modification{})
-		}
-		if err != nil {
-			q.openGates()
-			return fmt.Errorf("leave state %q: %w", q.state, err)
-		}
-		q.cleanCQs()
-		q.send.lock.Lock()
-		q.recv.lock.Lock()
-		q.queue.Reset()
-		memorder.Posting() // a poller reads the ledgers without these locks
-		q.recv.lock.Unlock()
-		q.send.lock.Unlock()
-		q.failure.Store(nil)
-		q.mayHoldShared.Store(false)
-		q.psn, q.settled = randomPSN(), false
-		q.refreshAddress()
-		return nil
+		return q.reset(q.cleanCQs)
 	})
+}
+
+// reset calls settle once the device has let go, and before the ledgers are emptied.
+func (q *QP) reset(settle func()) error {
+	q.shutGates()
+	err := q.unbindWindows()
+	if resetter, is := q.queue.(provider.Resetter); is && err == nil {
+		err = resetter.BeforeReset(q.state == StatePaused)
+	}
+	if err == nil {
+		err = q.moveTo(StateReset, modification{})
+	}
+	if err != nil {
+		q.openGates()
+		return fmt.Errorf("leave state %q: %w", q.state, err)
+	}
+	settle()
+	q.send.lock.Lock()
+	q.recv.lock.Lock()
+	q.queue.Reset()
+	memorder.Posting() // a poller reads the ledgers without these locks
+	q.recv.lock.Unlock()
+	q.send.lock.Unlock()
+	q.failure.Store(nil)
+	q.mayHoldShared.Store(false)
+	q.psn, q.settled = randomPSN(), false
+	q.refreshAddress()
+	return nil
 }
 
 // refreshAddress keeps Endpoint from offering an address or an MTU that the port has

@@ -35,7 +35,7 @@ type scatterContext struct {
 func (*scatterContext) Caps() provider.Caps {
 	return provider.Caps{MaxInline: 32, NoInterrupts: true, Services: map[provider.Transport]provider.Service{
 		provider.Transport(scatter): {
-			QPType: abi.QPTUD, Ops: provider.Ops(work.OpWrite, work.OpRead), Reliable: true, Addressed: true, Unordered: true,
+			QPType: abi.QPTUD, Ops: provider.Ops(work.OpWrite, work.OpRead), Attrs: abi.QPAttrQKey, Reliable: true, Addressed: true, Unordered: true,
 			Limits: map[work.Op]provider.OpLimits{work.OpRead: {MaxSGE: 1, MaxLen: 1 << 20}},
 		},
 	}}

@@ -20,8 +20,11 @@ const (
 )
 
 func (r Retries) code(field string, fallback Retries) (uint8, error) {
-	if r < NoRetries || r > RetryForever {
-		return 0, fault.Invalid("%s is %d, but must be from 1 to 6, NoRetries or RetryForever", field, r)
+	if r < NoRetries {
+		return 0, fault.Invalid("%s %d is negative, and is not NoRetries", field, r)
+	}
+	if r > RetryForever {
+		return 0, fault.Exceeded(field, r, RetryForever, "%s is %d, but must be from 1 to 6, NoRetries or RetryForever", field, r)
 	}
 	return uint8(max(cmp.Or(r, fallback), 0)), nil
 }
@@ -72,7 +75,8 @@ func timeoutCode(timeout time.Duration) (uint8, error) {
 			return code, nil
 		}
 	}
-	return 0, fault.Invalid("AckTimeout is %v, but the longest is %v; a negative one waits for ever", timeout, timeoutDuration(maxTimerCode))
+	longest := timeoutDuration(maxTimerCode)
+	return 0, fault.Exceeded("AckTimeout", timeout, longest, "AckTimeout is %v, but the longest is %v; a negative one waits for ever", timeout, longest)
 }
 
 // rnrSteps holds the receiver-not-ready delays in tens of microseconds. The code
@@ -94,7 +98,7 @@ func rnrDelay(code uint8) time.Duration {
 func setRNRDelay(m *modification, delay time.Duration) error {
 	index := slices.IndexFunc(rnrSteps[:], func(step int) bool { return time.Duration(step)*rnrUnit >= cmp.Or(delay, defaultRNRDelay) })
 	if delay < 0 || index < 0 {
-		return fault.Invalid("RNRDelay is %v, but must be between 0 and %v", delay, rnrDelay(0))
+		return fault.OutOfRange("RNRDelay", delay, rnrDelay(0), "RNRDelay is %v, but must be between 0 and %v", delay, rnrDelay(0))
 	}
 	if delay > 0 && delay <= maxTimerCode {
 		return errEncodedTimer("RNRDelay", delay)

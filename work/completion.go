@@ -9,7 +9,7 @@ type Completion struct {
 	ID        uint64 // of the request
 	Timestamp uint64 // device ticks, if the queue was made with Timestamps; see uverbs.Device.Time
 
-	Len uint32 // bytes moved; for a datagram, with the 40 of its header
+	Len uint32 // bytes moved; for a datagram, on UD, with the 40 of the header
 	QPN uint32 // number of the local queue pair
 
 	Imm         uint32 // the sender's immediate, if HasImm
@@ -24,6 +24,11 @@ type Completion struct {
 	Status Status
 	HasImm bool
 	Vendor uint8 // the device's own error code
+
+	// Reliable is set for a message that came by SRD. Its buffer has no room for a header.
+	Reliable bool
+	// SourceGID is the address of a message's sender on EFA, which gives no header. Elsewhere it is zero.
+	SourceGID [16]byte
 }
 
 // Err returns nil if the request succeeded, and otherwise a *StatusError.

@@ -66,7 +66,7 @@ type Flags uint8
 const (
 	// Unsignaled asks for no completion unless the request fails. The request
 	// keeps its place in the queue, and the device its buffers, until the
-	// completion of a later one is polled.
+	// completion of a later one is polled. EFA refuses it, and Fence.
 	Unsignaled Flags = 1 << iota
 	// Fence holds the request back until earlier reads and atomics have completed.
 	Fence
@@ -76,7 +76,7 @@ const (
 	Persistent
 )
 
-// Dest is the receiver of a datagram. uverbs.AH.Dest makes one.
+// Dest is the peer of a request on UD, SRD or DC. uverbs.AH.Dest and DCDest make one.
 type Dest token.Dest
 
 // Binding is the part of an OpBind request that only the library reads.
@@ -103,7 +103,7 @@ type Send struct {
 	Swap    uint64
 
 	Invalidate uint32 // a window's remote key
-	Dest       Dest   // on datagram queue pairs
+	Dest       Dest   // on queue pairs without a connection
 	Binding    Binding
 }
 

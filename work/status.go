@@ -7,11 +7,11 @@ import (
 )
 
 // Status is the outcome of a request, with the numbers of ibv_wc_status. A
-// failure matches its Status under errors.Is. On a reliable queue pair, any
-// failure ends the connection.
+// failure matches its Status under errors.Is. On RC and on a DC initiator, any
+// failure ends the queue pair.
 type Status uint8 //nolint:errname // It is a code first, as syscall.Errno is.
 
-// The statuses that rxe and mlx5 report.
+// The statuses that the providers report.
 //
 //nolint:errname // They are codes first.
 const (
@@ -28,6 +28,7 @@ const (
 	StatusRemoteOperation  Status = abi.WCStatusRemOpErr
 	StatusRetryExceeded    Status = abi.WCStatusRetryExcErr
 	StatusRNRRetryExceeded Status = abi.WCStatusRNRRetryExcErr
+	StatusBadDest          Status = abi.WCStatusRemInvRdReqErr
 	StatusRemoteAborted    Status = abi.WCStatusRemAbortErr
 	StatusFatal            Status = abi.WCStatusFatalErr
 	StatusGeneral          Status = abi.WCStatusGeneralErr
@@ -79,6 +80,7 @@ var diagnoses = map[Status]diagnosis{
 		send: "the peer does not answer: it has exited, failed or not connected yet, the link is cut, or GIDs or MTUs do not match; run `pureverbs doctor PEER_IP` on both sides",
 	},
 	StatusRNRRetryExceeded: {name: "receiver-not-ready retries exceeded", send: "the peer had no receive buffer posted; post receives ahead of sends, or raise RNRRetries"},
+	StatusBadDest:          {name: "bad destination", send: "the peer has no active queue pair with the number and Q_Key of the Dest; get a fresh Endpoint from it"},
 	StatusRemoteAborted:    {name: "remote abort", send: "the peer gave up the transfer; look for the cause on its side"},
 	StatusFatal:            {name: "fatal device error", send: "see the kernel log, then open the device again"},
 }
@@ -114,6 +116,8 @@ func (e *StatusError) Error() string {
 	switch d := diagnoses[e.Status]; {
 	case e.Op == OpInvalidate && e.Status == StatusLocalOperation:
 		return text + ": the key is not that of a bound window; invalidate each binding once, from one side"
+	case (e.Op == OpRead || e.Op == OpWrite || e.Op == OpWriteImm) && e.Status == StatusRemoteOperation:
+		return text + ": the peer could not carry it out; on SRD it needs an AH for this device in its PD, so have it make one first"
 	case e.Op.IsRecv() && d.recv != "":
 		return text + ": " + d.recv
 	case d.send != "":

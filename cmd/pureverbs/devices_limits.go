@@ -40,6 +40,11 @@ func listLimits(a uverbs.DeviceAttr) *listedLimits {
 
 // listedFeatures is uverbs.Features with its keys in JSON.
 type listedFeatures struct {
+	Ordered        bool `json:"ordered"`
+	Interrupts     bool `json:"interrupts"`
+	Reads          bool `json:"reads"`
+	Writes         bool `json:"writes"`
+	CQResize       bool `json:"cq_resize"`
 	Atomics        bool `json:"atomics"`
 	Flush          bool `json:"flush"`
 	AtomicWrite    bool `json:"atomic_write"`
@@ -55,6 +60,7 @@ type listedFeatures struct {
 
 func listFeatures(f uverbs.Features) *listedFeatures {
 	return &listedFeatures{
+		Ordered: f.Ordered, Interrupts: f.Interrupts, Reads: f.Reads, Writes: f.Writes, CQResize: f.CQResize,
 		Atomics: f.Atomics, Flush: f.Flush, AtomicWrite: f.AtomicWrite, Windows: f.Windows,
 		Multicast: f.Multicast, SRQ: f.SRQ, SRQResize: f.SRQResize, Pause: f.Pause,
 		OnDemandPaging: f.OnDemandPaging, DMABuf: f.DMABuf, Timestamps: f.Timestamps,

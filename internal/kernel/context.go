@@ -108,9 +108,9 @@ func (c *Context) Close() error {
 }
 
 // QueryDevice returns the device's limits and capabilities.
-func (c *Context) QueryDevice() (abi.ExQueryDeviceResp, error) {
+func (c *Context) QueryDevice(driver DriverData) (abi.ExQueryDeviceResp, error) {
 	var resp abi.ExQueryDeviceResp
-	err := c.Run(&Command{ID: abi.CmdFlagExtended | abi.ExCmdQueryDevice, In: Bytes(&abi.ExQueryDevice{}), Out: Bytes(&resp)})
+	err := c.Run(&Command{ID: abi.CmdFlagExtended | abi.ExCmdQueryDevice, In: Bytes(&abi.ExQueryDevice{}), Out: Bytes(&resp), Driver: driver})
 	return resp, err
 }
 

@@ -38,11 +38,13 @@ func (c *Context) ModifyQP(in abi.ModifyQP, driver DriverData) error {
 	return c.Run(&Command{ID: abi.CmdModifyQP, In: Bytes(&in), Driver: driver})
 }
 
-// QueryQP returns a queue pair's state and attributes.
-func (c *Context) QueryQP(handle uint32) (abi.QueryQPResp, error) {
-	const everyAttr = abi.QPAttrDestQPN<<1 - 1
+// EveryQPAttr is the mask of all standard attributes of a queue pair.
+const EveryQPAttr = abi.QPAttrDestQPN<<1 - 1
+
+// QueryQP returns a queue pair's state and attributes. Some drivers refuse a mask with one that it lacks.
+func (c *Context) QueryQP(handle, mask uint32) (abi.QueryQPResp, error) {
 	var resp abi.QueryQPResp
-	err := c.Run(&Command{ID: abi.CmdQueryQP, In: Bytes(&abi.QueryQP{QPHandle: handle, AttrMask: everyAttr}), Out: Bytes(&resp)})
+	err := c.Run(&Command{ID: abi.CmdQueryQP, In: Bytes(&abi.QueryQP{QPHandle: handle, AttrMask: mask}), Out: Bytes(&resp)})
 	return resp, err
 }
 

@@ -51,6 +51,9 @@ type Device struct {
 	Node   string // path of the uverbs character device
 	Number uint64 // its device number
 
+	// Stored is nil unless the device is simulated. Such a device cannot see a store to one of its registers, and must be told.
+	Stored func(register *uint32)
+
 	// Err says why the node cannot be opened (absent, forbidden), with the remedy.
 	Err error
 }

@@ -33,6 +33,8 @@ type Context interface {
 	NewQP(QPSpec) (QP, error)
 	// ModifyQP changes a queue pair's state, and the attributes that in.AttrMask selects.
 	ModifyQP(qp QP, in abi.ModifyQP) error
+	// QueryQP returns a queue pair's state, and the attributes that its transport has.
+	QueryQP(QP) (abi.QueryQPResp, error)
 	NewSRQ(SRQSpec) (SRQ, error)
 	// NewAH creates an address handle, and returns what an addressed request needs of it.
 	NewAH(AHSpec) (handle uint32, vector Vector, err error)
@@ -40,6 +42,11 @@ type Context interface {
 	Time(ticks uint64) (time.Time, error)
 	// Close releases the provider's own mappings and objects, but not the device.
 	Close() error
+}
+
+// An Extender is a kernel.System whose device does more than its provider knows of. Package sim adds DC so.
+type Extender interface {
+	Extend(Context) Context
 }
 
 // Caps are a provider's limits and abilities on one device. Each field names a behaviour, not a driver.
@@ -64,6 +71,8 @@ type Caps struct {
 	DMABuf     bool
 	SRQResize  bool
 	Pause      bool // the driver moves a queue pair to SQD
+	// FixedCQs is true if a CQ keeps the size that it was made with.
+	FixedCQs bool
 	// LockedRings is true if rings count against the limit on locked memory.
 	LockedRings bool
 	// HoldsSharedReceives is true if a failed queue pair can hold a buffer of its SRQ until its last-receive event.
@@ -122,6 +131,11 @@ func (d Defaults) RegisterMemory(spec MRSpec) (abi.RegMRResp, error) {
 // ModifyQP passes the command on as it is.
 func (d Defaults) ModifyQP(_ QP, in abi.ModifyQP) error {
 	return d.Kernel.ModifyQP(in, kernel.DriverData{})
+}
+
+// QueryQP asks for every attribute.
+func (d Defaults) QueryQP(qp QP) (abi.QueryQPResp, error) {
+	return d.Kernel.QueryQP(qp.Handle(), kernel.EveryQPAttr)
 }
 
 // NewSRQ fails.

@@ -46,8 +46,8 @@ type CQ interface {
 	Arm(solicitedOnly bool) error
 	// EventRead notes that one event was read from the completion channel.
 	EventRead()
-	// Resize changes the size and keeps the completions. ErrBroken means that
-	// the queue must not be polled again; after other errors it is as it was.
+	// Resize changes the size and keeps the completions. ErrBroken means that the queue must not
+	// be polled again; after other errors it is as it was. It is not called with Caps.FixedCQs.
 	Resize(size int) error
 }
 
@@ -59,6 +59,8 @@ type QPSpec struct {
 	UserHandle     uint64 // never 0
 	Send           SendRules
 	Recv           RecvRules
+	// DCKey is the key that requests to a Service.Target must carry.
+	DCKey uint64
 	// PlainDoorbell rules out writing requests straight to the device.
 	PlainDoorbell bool
 }
@@ -84,6 +86,7 @@ type QP interface {
 	// PostSend and PostRecv post requests up to the first that is refused. reqs is lent.
 	PostSend(reqs []work.Send) (posted int, err error)
 	PostRecv(reqs []work.Recv) (posted int, err error)
+	// Number may be unknown for a Service.Target until it is ready to receive.
 	Number() uint32
 	// Sends and Recvs return the common part of the two queues' ledgers.
 	Sends() *Sends

@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/token"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -90,8 +91,11 @@ func (s *SendRules) Check(r *work.Send) (checked Checked, err error) {
 	}
 	if err == nil && s.Service.Addressed {
 		checked.Vector = s.Routes.Find(r.Dest)
+		_, qpn, _ := token.Dest(r.Dest).Fields()
 		if checked.Vector == nil {
 			err = fault.Invalid("a %v without a connection needs a Dest from an open AH of the queue pair's PD", r.Op)
+		} else if most := s.Service.MaxQPN; most != 0 && qpn > most {
+			err = fault.Exceeded("Dest", qpn, most, "the Dest names QP %d, but on this device numbers end at %d; use the QPN of the peer's Endpoint", qpn, most)
 		}
 	}
 	return checked, err
@@ -106,6 +110,8 @@ func (s *SendRules) checkOpLimits(r *work.Send, length uint64) error {
 	case len(r.Inline) > int(limits.MaxInline):
 		return fault.Exceeded("Inline", len(r.Inline), limits.MaxInline,
 			"%v has %d inline bytes, but on this transport it takes at most %d; use Local", r.Op, len(r.Inline), limits.MaxInline)
+	case len(r.Local) < int(limits.MinSGE):
+		return fault.Invalid("on this transport a %v needs an SGE in Local, even if it moves nothing; give it an empty slice of a region", r.Op)
 	case length > uint64(limits.MaxLen):
 		return refuseLength(r.Op, r.Local, length, limits.MaxLen)
 	}

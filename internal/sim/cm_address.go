@@ -48,7 +48,7 @@ func (id *cmID) bind(local kernel.SockAddr) error {
 	case local.Addr.IsUnspecified():
 	case !slices.Contains(d.gids[:], local.Addr):
 		return syscall.EADDRNOTAVAIL
-	case d.unplugged || local.Scope != 0 && local.Scope != ifindex:
+	case !d.hasManager() || local.Scope != 0 && local.Scope != ifindex:
 		return syscall.ENODEV
 	}
 	if local.Port == 0 {
@@ -132,7 +132,7 @@ func (id *cmID) resolveAddr(local, remote kernel.SockAddr) error {
 	switch source := d.sourceFor(remote.Addr); {
 	case !source.IsValid() || remote.Addr.IsMulticast() || lacksScope(remote) || remote.Scope != 0 && remote.Scope != ifindex:
 		id.raise(abi.CMEventAddrError, -int32(syscall.ENETUNREACH), nil)
-	case d.unplugged:
+	case !d.hasManager():
 		id.raise(abi.CMEventAddrError, -int32(syscall.ENODEV), nil)
 	default:
 		if !id.onDevice() {

@@ -48,6 +48,12 @@ var commands = map[uint32]command{
 
 func (f *file) run(c *kernel.Command) error {
 	run := commands[c.ID]
+	if f.device.efa != nil {
+		if c.ID == abi.CmdDestroyCQ || c.ID == abi.CmdDestroyQP {
+			return efaCommands[c.ID](f, c)
+		}
+		run = efaCommands[c.ID]
+	}
 	switch {
 	case run == nil:
 		if run = destroyCommands[c.ID]; run == nil {

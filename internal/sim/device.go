@@ -30,6 +30,9 @@ type Device struct {
 	guid   uint64
 	gids   [2]netip.Addr // the link-local address, then the given one
 
+	dc  bool
+	efa *adapter // or nil
+
 	unplugged bool
 	files     map[*file]bool
 	qps       pool[queuePair]
@@ -62,6 +65,9 @@ func newDevice(f *Fabric, index int, addr netip.Addr) *Device {
 
 // Addr returns the address that the device was made with.
 func (d *Device) Addr() netip.Addr { return d.gids[1] }
+
+// hasManager reports whether the connection manager can use the device.
+func (d *Device) hasManager() bool { return !d.unplugged && d.efa == nil }
 
 // SetLockLimit sets the machine's RLIMIT_MEMLOCK. At first there is none.
 func (d *Device) SetLockLimit(bytes uint64) {
@@ -102,6 +108,9 @@ func (d *Device) Devices() ([]kernel.Device, error) {
 	if d.unplugged {
 		return nil, nil
 	}
+	if d.efa != nil {
+		return []kernel.Device{d.efa.describe()}, nil
+	}
 	return []kernel.Device{{
 		Index: d.index, Name: d.name, Driver: "rxe", DriverID: abi.DriverRxe, DriverABI: driverABI, GUID: d.guid, NUMANode: -1,
 		Ports: []kernel.Port{{Number: portNumber, Active: true, Netdev: netdev, Ifindex: ifindex}},
@@ -131,6 +140,9 @@ func (d *Device) GIDs(_ kernel.Device, port int) ([]abi.GIDEntry, error) {
 }
 
 func (d *Device) gidTable() []abi.GIDEntry {
+	if d.efa != nil {
+		return []abi.GIDEntry{{GID: d.gids[0].As16(), PortNum: portNumber, GIDType: abi.GIDTypeIB}}
+	}
 	table := make([]abi.GIDEntry, len(d.gids))
 	for i, gid := range d.gids {
 		table[i] = abi.GIDEntry{GID: gid.As16(), GIDIndex: uint32(i), PortNum: portNumber, GIDType: abi.GIDTypeRoCEV2, NetdevIfindex: ifindex}

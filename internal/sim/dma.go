@@ -23,6 +23,18 @@ func (b *buffers) write(p []byte) {
 	}
 }
 
+// skip drops so many bytes from the front of b, which must have them.
+func (b *buffers) skip(count int) {
+	for count > 0 {
+		first := &(*b)[0]
+		n := min(count, len(*first))
+		count, *first = count-n, (*first)[n:]
+		if len(*first) == 0 {
+			*b = (*b)[1:]
+		}
+	}
+}
+
 // fill copies all of source to b, which it uses up.
 func (b *buffers) fill(source buffers) {
 	for _, piece := range source {

@@ -5,6 +5,8 @@
 // reports the true status of a request that fails locally, and checks the bounds
 // of a memory window. A request runs to completion inside its doorbell; only one
 // that must be retried waits for a timer.
+//
+// A device can also have the DC transport, or be an EFA for the real efa provider.
 package sim
 
 import (
@@ -52,6 +54,10 @@ func (f *Fabric) Usage() Usage {
 
 // NewDevice adds a machine with one device, which has the address addr and a link-local one.
 func (f *Fabric) NewDevice(addr netip.Addr) (*Device, error) {
+	return f.addDevice(addr, func(*Device) {})
+}
+
+func (f *Fabric) addDevice(addr netip.Addr, equip func(*Device)) (*Device, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	addr = plain(addr)
@@ -59,6 +65,7 @@ func (f *Fabric) NewDevice(addr netip.Addr) (*Device, error) {
 		return nil, fmt.Errorf("a device cannot have the address %v; give it a unicast one, such as 10.0.0.1", addr)
 	}
 	d := newDevice(f, len(f.devices), addr)
+	equip(d)
 	for _, gid := range d.gids {
 		if other := f.find(gid); other != nil && !other.unplugged {
 			return nil, fmt.Errorf("device %s has the address %v already; choose another", other.name, gid)

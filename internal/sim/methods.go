@@ -40,6 +40,8 @@ func (f *file) call(m *kernel.Method) error {
 		c := args.command()
 		c.ID, c.In, c.Out = uint32(args.constant(abi.AttrWriteCmd)), args.data(abi.AttrCoreIn), args.data(abi.AttrCoreOut)
 		return f.run(c)
+	case f.device.efa != nil && id != methodID{abi.ObjectDevice, abi.MethodQueryGIDTable}:
+		return syscall.EPROTONOSUPPORT // the commands do the same
 	case destroyMethods[id] != nil:
 		return destroyMethods[id](f, uint32(m.Attrs[0].Value))
 	case methods[id] == nil:

@@ -54,8 +54,23 @@ var transitions = map[[2]uint8]struct{ required, optional masks }{
 	{abi.QPStateSQD, abi.QPStateSQD}: {optional: masks{pausedAttrs | abi.QPAttrPort | retryAttrs | respondAttrs, pausedAttrs, keyAttrs}},
 }
 
+// dcTransitions has the attributes that mlx5 takes for a type of queue pair and a change of state.
+var dcTransitions = map[[3]uint8]uint32{
+	{dcInitiator, abi.QPStateReset, abi.QPStateInit}: placeAttrs,
+	{dcInitiator, abi.QPStateInit, abi.QPStateInit}:  placeAttrs,
+	{dcInitiator, abi.QPStateInit, abi.QPStateRTR}:   abi.QPAttrAV | abi.QPAttrPathMTU,
+	{dcInitiator, abi.QPStateRTR, abi.QPStateRTS}:    abi.QPAttrSQPSN | retryAttrs,
+	{dcInitiator, abi.QPStateRTS, abi.QPStateRTS}:    0,
+	{dcTarget, abi.QPStateReset, abi.QPStateInit}:    placeAttrs | abi.QPAttrAccessFlags,
+	{dcTarget, abi.QPStateInit, abi.QPStateRTR}:      abi.QPAttrAV | abi.QPAttrPathMTU | abi.QPAttrMinRNRTimer,
+}
+
 func (q *queuePair) allows(next uint8, mask uint32) bool {
 	current := q.attr.QPState
+	if q.isDC() && (q.transport == dcTarget || next != abi.QPStateReset && next != abi.QPStateErr) {
+		required, legal := dcTransitions[[3]uint8{q.transport, current, next}]
+		return legal && mask == abi.QPAttrState|required
+	}
 	if next == abi.QPStateReset || next == abi.QPStateErr {
 		return mask == abi.QPAttrState && (current != abi.QPStateReset || next == abi.QPStateReset) &&
 			(q.attr.SQDraining == 0 || next == abi.QPStateErr)

@@ -29,6 +29,8 @@ type queuePair struct {
 	route   route
 	groups  []netip.Addr
 	windows int
+	dcKey   uint64   // of a DC target
+	dests   []dcDest // of a DC initiator, one for each slot of sends
 
 	// started is the index after the last request that the device has taken on.
 	started                 uint32
@@ -51,7 +53,7 @@ func (f *file) createQP(in abi.CreateQP, c *kernel.Command) (resp abi.CreateQPRe
 		in.MaxRecvWR, in.MaxRecvSGE = 0, 0
 	}
 	switch {
-	case in.QPType != abi.QPTRC && in.QPType != abi.QPTUC && in.QPType != abi.QPTUD:
+	case (in.QPType < abi.QPTRC || in.QPType > abi.QPTUD) && (!f.device.dc || !q.isDC()):
 		return resp, syscall.EOPNOTSUPP
 	case q.domain == nil || q.sendCQ == nil || q.recvCQ == nil,
 		max(in.MaxSendWR, in.MaxRecvWR) > maxWR, max(in.MaxSendSGE, in.MaxRecvSGE) > maxSGE, in.MaxInlineData > maxInline:
@@ -74,6 +76,9 @@ func (q *queuePair) makeRings(in abi.CreateQP) (rings abi.RxeCreateQPResp) {
 	q.sends = newRing(in.MaxSendWR, sizeOf[abi.RxeSendWQE]()+payload)
 	q.caps = abi.QPCap{MaxSendWR: q.sends.mask, MaxSendSGE: payload / sgeSize, MaxInlineData: payload}
 	rings.SQMI = q.file.offer(&q.sends)
+	if q.transport == dcInitiator {
+		q.dests = make([]dcDest, q.sends.mask+1)
+	}
 	if q.shared != nil {
 		q.recvs = &q.shared.recvQueue
 		return rings
@@ -124,6 +129,8 @@ func (q *queuePair) release() {
 		q.file.withdraw(&q.recvs.ring)
 	}
 }
+
+func (q *queuePair) isDC() bool { return q.transport == dcInitiator || q.transport == dcTarget }
 
 func (q *queuePair) raise(eventType uint32) { q.file.raise(q, q.userHandle, eventType) }
 

@@ -29,7 +29,7 @@ type operation struct {
 }
 
 const (
-	reliable  = 1 << abi.QPTRC
+	reliable  = 1<<abi.QPTRC | 1<<dcInitiator
 	connected = reliable | 1<<abi.QPTUC
 	anyKind   = connected | 1<<abi.QPTUD
 )
@@ -79,7 +79,7 @@ func (f *file) doorbell(in abi.PostSend) error {
 // advance executes the started requests in order, until one has to wait.
 func (q *queuePair) advance() {
 	for q.stall == running && q.attr.QPState != abi.QPStateErr && q.sends.consumer() != q.started {
-		if result := q.executeGuarded(); result != pending {
+		if result := guarded(q.execute); result != pending {
 			q.completeSend(result)
 		}
 		q.device.fabric.settle()
@@ -102,12 +102,16 @@ func (f *Fabric) settle() {
 	f.faulted = f.faulted[:0]
 }
 
-// fault marks q for the error state.
-func (q *queuePair) fault() { q.device.fabric.faulted = append(q.device.fabric.faulted, q) }
+// fault marks q for the error state, which a DC target never enters.
+func (q *queuePair) fault() {
+	if q.transport != dcTarget {
+		q.device.fabric.faulted = append(q.device.fabric.faulted, q)
+	}
+}
 
-// executeGuarded survives a region whose pages are read-only or gone. The kernel
+// guarded survives a region whose pages are read-only or gone. The kernel
 // would have refused or pinned them, and a process can do neither.
-func (q *queuePair) executeGuarded() (result status) {
+func guarded(execute func() status) (result status) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		switch cause := recover(); cause.(type) {
@@ -118,7 +122,7 @@ func (q *queuePair) executeGuarded() (result status) {
 			panic(cause)
 		}
 	}()
-	return q.execute()
+	return execute()
 }
 
 // execute tries the oldest request once.
@@ -184,7 +188,10 @@ func (q *queuePair) transmit(m *message) status {
 	q.device.countSent(request)
 	psn, packets := q.attr.SQPSN, max(request.packets, answer.packets)
 
-	peer := q.peer()
+	peer, refusal := q.peer()
+	if refusal != success {
+		return refusal
+	}
 	if peer != nil {
 		peer.device.countReceived(request)
 	}
@@ -218,17 +225,20 @@ func (q *queuePair) transmit(m *message) status {
 }
 
 // peer returns the queue pair that gets q's packets and answers them, or nil.
-func (q *queuePair) peer() *queuePair {
+func (q *queuePair) peer() (*queuePair, status) {
+	if q.transport == dcInitiator {
+		return q.target()
+	}
 	d := q.route.device()
 	if d == nil {
-		return nil
+		return nil, success
 	}
 	p := d.qps.items[q.attr.DestQPNum]
 	if p == nil || p.transport != q.transport || !p.receiving() || p.route.source != q.route.dest || p.route.dest != q.route.source ||
 		q.transport == abi.QPTRC && p.attr.DestQPNum != q.number {
-		return nil
+		return nil, success
 	}
-	return p
+	return p, success
 }
 
 // completeSend retires the oldest request.

@@ -18,7 +18,7 @@ func (q *queuePair) respond(m *message, senderMTU uint32) status {
 	starved := m.consumes && q.recvs.ring.count() == 0
 	switch {
 	case q.attr.QPAccessFlags&access != access,
-		(m.fetches || m.wr.Opcode == abi.WRAtomicWrite) && q.attr.MaxDestRdAtomic == 0,
+		(m.fetches || m.wr.Opcode == abi.WRAtomicWrite) && q.attr.MaxDestRdAtomic == 0 && q.transport != dcTarget,
 		m.carries && senderMTU != q.mtu() && m.length > min(senderMTU, q.mtu()):
 		return q.refuse(abi.WCStatusRemInvReqErr)
 	case starved && !keyFirst:

@@ -116,7 +116,7 @@ func TestUnplugLeavesOnlyDestroys(t *testing.T) {
 	if event.EventType != abi.EventDeviceFatal {
 		t.Errorf("event %d, want DEVICE_FATAL", event.EventType)
 	}
-	_, err := r.kernel.QueryQP(r.qp.Handle())
+	_, err := r.kernel.QueryQP(r.qp.Handle(), kernel.EveryQPAttr)
 	wantErrno(t, "query", err, syscall.EIO)
 	expect.OK(t, errors.Join(r.qp.Destroy(), r.qp.Free(), r.cq.Destroy(), r.cq.Free(), r.kernel.DeallocPD(r.pd.Handle), r.kernel.Close()))
 	if usage := r.fabric.Usage(); usage != (Usage{}) {

@@ -3,16 +3,23 @@
 // request written as a literal stays on its caller's stack.
 package token
 
-// Dest names the receiver of a datagram.
+// Dest names the receiver of a request on an addressed transport.
 type Dest struct {
-	route, qpn, qkey uint32
+	route, qpn uint32
+	key        uint64 // a DC key, or a Q_Key in the upper half, where a big-endian WQE wants it
 }
 
 // NewDest returns the Dest for queue pair qpn at the end of a route.
-func NewDest(route, qpn, qkey uint32) Dest { return Dest{route, qpn, qkey} }
+func NewDest(route, qpn, qkey uint32) Dest { return Dest{route, qpn, uint64(qkey) << 32} }
+
+// NewDCDest is NewDest for a DC target.
+func NewDCDest(route, target uint32, key uint64) Dest { return Dest{route, target, key} }
 
 // Fields returns the arguments of NewDest.
-func (d Dest) Fields() (route, qpn, qkey uint32) { return d.route, d.qpn, d.qkey }
+func (d Dest) Fields() (route, qpn, qkey uint32) { return d.route, d.qpn, uint32(d.key >> 32) }
+
+// Key returns the last argument of NewDCDest.
+func (d Dest) Key() uint64 { return d.key }
 
 // Route returns the first argument of NewDest.
 func (d Dest) Route() uint32 { return d.route }

@@ -84,7 +84,7 @@ func (c *context) start() error {
 // hasDMABuf reports whether the driver can register a dma-buf. It follows the
 // exporter's moves with the machinery of on-demand paging, so it needs that too.
 func hasDMABuf(k *kernel.Context) bool {
-	if device, err := k.QueryDevice(); err != nil || device.ODPCaps.GeneralCaps&abi.ODPSupport == 0 {
+	if device, err := k.QueryDevice(kernel.DriverData{}); err != nil || device.ODPCaps.GeneralCaps&abi.ODPSupport == 0 {
 		return false
 	}
 	// A kernel that has the method refuses a call without arguments as invalid.

@@ -26,7 +26,8 @@ func (q *CQ) Poll(dst []work.Completion) (int, error) {
 			if uint64(e.userIndex)<<32|uint64(e.qpn>>8) != qp.identity.Load() {
 				qp = q.find(e)
 			}
-			c, taken := (*work.Completion)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(dst)), uintptr(n)*unsafe.Sizeof(dst[0]))), 0
+			var taken int
+			c := (*work.Completion)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(dst)), uintptr(n)*unsafe.Sizeof(dst[0])))
 			switch {
 			case e.last&kindBits == kindSent:
 				taken = q.takeSends(e, c, qp, end)

@@ -57,7 +57,7 @@ func checkAge(k *kernel.Context) error {
 		return nil
 	}
 	// Linux 5.10 does not even have the query.
-	if device, err := k.QueryDevice(); err == nil && device.DeviceCapFlagsEx&abi.DeviceFlushGlobal != 0 {
+	if device, err := k.QueryDevice(kernel.DriverData{}); err == nil && device.DeviceCapFlagsEx&abi.DeviceFlushGlobal != 0 {
 		return nil
 	}
 	return fault.Unsupported("Soft-RoCE needs Linux 6.1 or later, and this is %v; boot a newer kernel, or test on the devices of package rdmatest", k.Device.Linux)

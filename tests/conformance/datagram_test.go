@@ -83,7 +83,7 @@ func TestDatagramComesApartAndIsAnswered(t *testing.T) {
 			equal(t, "the receiver's GID", got.To, there.GID)
 			equal(t, "the traffic class", got.Path.TrafficClass&^3, path.TrafficClass)
 			// Linux's rxe sends the route's hop limit, and no flow label.
-			honoured := !testbed.Real() || a.Device.Info().Driver != "rxe"
+			honoured := !testbed.Real() || !isSoftware(a.Node)
 			if honoured && here.GID.Is6() {
 				equal(t, "the flow label", got.Path.FlowLabel, path.FlowLabel)
 			}

@@ -13,10 +13,14 @@ import (
 func TestDeviceDescribesItself(t *testing.T) {
 	onEveryKernelInterface(t, func(t *testing.T, node, _ *testbed.Node) {
 		info, attr, port := node.Device.Info(), must(node.Device.Attr())(t), must(node.Device.Port(0))(t)
-		if info.Err != nil || !info.Active || info.GUID == 0 || info.Ports != attr.Ports || (info.PCI == "") != (info.Driver == "rxe") {
+		if info.Err != nil || !info.Active || info.Ports != attr.Ports || isSoftware(node) != capsOf(node).Software {
 			t.Errorf("info %+v", info)
 		}
-		if attr.MaxQPs < 1 || attr.MaxDepth < 128 || attr.MaxSGE < 4 || attr.MaxCQSize < 256 || attr.Vectors < 1 {
+		// The connection manager knows a device by its GUID.
+		if features := node.Device.Features(); features.Ordered != node.Device.Supports(uverbs.RC) || features.Ordered && info.GUID == 0 {
+			t.Errorf("features %+v with the GUID %#x", features, info.GUID)
+		}
+		if attr.MaxQPs < 1 || attr.MaxDepth < 128 || attr.MaxSGE < 2 || attr.MaxCQSize < 256 || attr.Vectors < 1 {
 			t.Errorf("limits %+v", attr)
 		}
 		if port.State != uverbs.PortActive || port.MTU < 256 || port.MTU > port.MaxMTU {
@@ -56,7 +60,7 @@ func TestCountersFollowTraffic(t *testing.T) {
 	}
 	exchange(a, b, 10000)
 	a.do(a.writeTo(b))
-	if b.Device.Info().Driver != "rxe" {
+	if !isSoftware(b.Node) {
 		return // hardware counts only what crosses the wire
 	}
 	// The kernel serves the same values for some milliseconds.

@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"runtime"
@@ -103,7 +104,7 @@ func TestLongWriteWithImmediateChecksItsKeyFirst(t *testing.T) {
 	a, b := connected(t, uverbs.QPConfig{})
 	req := work.Send{Op: work.OpWriteImm, Local: a.local(0, 10000), Remote: b.alloc(10000, uverbs.RemoteRead).Remote()}
 	reconnect(a, b, uverbs.ConnectConfig{RNRRetries: uverbs.NoRetries})
-	if b.Device.Info().Driver != "rxe" {
+	if !isSoftware(b.Node) {
 		b.postRecv(1, nil) // hardware may look for it at once
 	}
 	_ = a.fail(req, work.StatusRemoteAccess)
@@ -111,10 +112,8 @@ func TestLongWriteWithImmediateChecksItsKeyFirst(t *testing.T) {
 
 func TestMessageBeyondThePortsLimitIsRefused(t *testing.T) {
 	a, b := connected(t, uverbs.QPConfig{})
-	limit := must(a.Device.Port(0))(t).MaxMessage
-	if a.Device.Info().Driver == "rxe" {
-		limit = 1 << 31 // Linux 6.1 states 8 MiB, and moves more
-	}
+	limit := cmp.Or(capsOf(a.Node).MaxMessage, must(a.Device.Port(0))(t).MaxMessage)
+	equal(t, "the stated limit", a.qp.Limits(work.OpWrite).MaxLen, limit)
 	req := a.writeTo(b)
 	req.Local[0].Len, req.Remote.Len = limit+1, 1<<32
 	expect.Error(t, failure(a.qp.PostSend(req)), uverbs.ErrInvalid, fmt.Sprint("limit of ", limit))

@@ -65,8 +65,12 @@ func onEveryKernelInterface(t *testing.T, test func(t *testing.T, a, b *testbed.
 	for name, view := range views {
 		t.Run(name, func(t *testing.T) {
 			a, b := testbed.Pair(t)
-			if name == "write" && a.Device.Info().Driver != "rxe" {
-				t.Skip("the provider needs ioctls to allocate its doorbells")
+			if name == "write" && !isSoftware(a) {
+				device, err := verbs.Open(view(a.System), a.Name)
+				if errors.Is(err, uverbs.ErrUnsupported) {
+					t.Skip(err) // the provider needs ioctls
+				}
+				expect.OK(t, must(device, err)(t).Close())
 			}
 			if view != nil {
 				a, b = a.Through(t, view(a.System)), b.Through(t, view(b.System))
@@ -100,26 +104,33 @@ type end struct {
 	qp  *uverbs.QP
 	mr  *uverbs.MR
 	buf []byte
+	// dest, if it is set, goes into each request that has none.
+	dest work.Dest
 }
 
 // newEnd makes what config leaves out. All of it is closed with the node's device.
 func newEnd(t *testing.T, node *testbed.Node, config uverbs.QPConfig) *end {
 	t.Helper()
 	e := &end{Node: node, t: t, ctx: testbed.Context(t), pd: must(node.Device.NewPD())(t)}
-	e.mr = e.alloc(regionSize, fullAccess)
+	e.mr = e.alloc(regionSize, rightsOf(node))
 	e.buf = e.mr.Bytes()
 	return e.sibling(config)
 }
 
 // sibling returns an end with e's domain and region, and another queue pair.
+// On a device without the transport, it checks the refusal and skips the test.
 func (e *end) sibling(config uverbs.QPConfig) *end {
 	e.t.Helper()
 	s := *e
 	if config.SendCQ == nil {
 		config.SendCQ = must(e.Device.NewCQ(uverbs.CQConfig{}))(e.t)
 	}
+	if !e.Device.Supports(config.Transport) {
+		expect.Error(e.t, failure(e.pd.NewQP(config)), uverbs.ErrUnsupported, "no "+config.Transport.String())
+		e.t.Skipf("%s has no %v", e.Name, config.Transport)
+	}
 	s.cq, s.qp = config.SendCQ, must(e.pd.NewQP(config))(e.t)
-	if config.Transport == uverbs.UD {
+	if slices.Contains([]uverbs.Transport{uverbs.UD, uverbs.SRD, uverbs.DCI}, config.Transport) {
 		expect.OK(e.t, s.qp.Activate())
 	}
 	return &s
@@ -180,11 +191,18 @@ func (e *end) writeTo(peer *end) work.Send {
 
 func (e *end) post(reqs ...work.Send) {
 	e.t.Helper()
+	for i := range reqs {
+		reqs[i].Dest = cmp.Or(reqs[i].Dest, e.dest)
+	}
 	equal(e.t, "the number of posted sends", must(e.qp.PostSend(reqs...))(e.t), len(reqs))
 }
 
 func (e *end) postRecv(id uint64, local []work.SGE) {
 	e.t.Helper()
+	if srq := e.qp.Config().SRQ; srq != nil {
+		must(srq.PostRecv(work.Recv{ID: id, Local: local}))(e.t)
+		return
+	}
 	must(e.qp.PostRecv(work.Recv{ID: id, Local: local}))(e.t)
 }
 
@@ -305,6 +323,17 @@ func (e *end) waiter() (result func() error) {
 func isSoftware(node *testbed.Node) bool { return node.Device.Info().PCI == "" }
 
 // capsOf returns what the device's provider states beyond Features.
-func capsOf(node *testbed.Node) *provider.Caps {
-	return bridge.Get[uverbs.Device, uverbs.PD, uverbs.CQ, uverbs.QP]().Caps(node.Device)
+func capsOf(node *testbed.Node) *provider.Caps { return verbs.Caps(node.Device) }
+
+var verbs = bridge.Get[uverbs.Device, uverbs.PD, uverbs.CQ, uverbs.QP]()
+
+// rightsOf returns the part of fullAccess that the device has.
+func rightsOf(node *testbed.Node) uverbs.Access {
+	features, access := node.Device.Features(), uverbs.LocalWrite
+	for right, has := range map[uverbs.Access]bool{uverbs.RemoteRead: features.Reads, uverbs.RemoteWrite: features.Writes, uverbs.RemoteAtomic: features.Atomics} {
+		if has {
+			access |= right
+		}
+	}
+	return access
 }

@@ -24,7 +24,7 @@ import (
 
 // needRxe leaves tests that make rxe devices of their own to the guests that are about rxe.
 func needRxe(t *testing.T) {
-	if must(uverbs.Devices())(t)[0].Driver != "rxe" {
+	if must(uverbs.Devices())(t)[0].PCI != "" {
 		t.Skip("runs in the rxe guests")
 	}
 }

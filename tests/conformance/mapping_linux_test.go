@@ -69,7 +69,7 @@ func TestRegionOver4GiB(t *testing.T) {
 	if errors.Is(err, uverbs.ErrMemlock) && !testbed.Guest() {
 		t.Skip(err)
 	}
-	if errors.Is(err, uverbs.ErrUnsupported) && testbed.Real() && b.Device.Info().Driver == "rxe" {
+	if errors.Is(err, uverbs.ErrUnsupported) && testbed.Real() && isSoftware(b.Node) {
 		expect.Text(t, err, "1 GiB", "several regions") // and a guest fails if its kernel warned
 		return
 	}

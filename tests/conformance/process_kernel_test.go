@@ -163,7 +163,7 @@ func pinned(t *testing.T) string {
 func TestRegistrationCyclesLeaveNothing(t *testing.T) {
 	e := newEnd(t, testbed.One(t), uverbs.QPConfig{})
 	cycles := scaled(10000)
-	if e.Device.Info().Driver != "rxe" {
+	if !isSoftware(e.Node) {
 		cycles /= 20 // each is a round trip to the firmware
 	}
 	resources, pages := len(testbed.Resources()), pinned(t)

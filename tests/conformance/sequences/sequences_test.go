@@ -32,7 +32,7 @@ func TestRandomSequences(t *testing.T) {
 	switch {
 	case *seeds > 0:
 		count = *seeds
-	case testbed.Real() && (testing.Short() || testbed.One(t).Device.Info().Driver == "mlx5"): // its commands are slow
+	case testbed.Real() && (testing.Short() || testbed.One(t).Device.Info().PCI != ""): // its commands are slow
 		count = 2
 	case testbed.Real():
 		count = 6

@@ -1,0 +1,40 @@
+#include "go_asm.h"
+#include "textflag.h"
+
+#define COPY8(offset) MOVQ offset(SI), AX; MOVQ AX, offset(DI)
+
+// func ringSend(r *sendRing, head uint32)
+TEXT ·ringSend(SB), NOSPLIT, $0-12
+	MOVQ r+0(FP), BX
+	MOVL head+8(FP), DX
+	MOVQ sendRing_staged(BX), SI
+	MOVL sendRing_head(BX), CX
+	MOVL DX, sendRing_head(BX)
+
+	// The device may fetch a request's data as soon as it has the WQE, whose write-combining stores could overtake others.
+	SFENCE
+
+next:
+	MOVL CX, DI
+	ANDL sendRing_mask(BX), DI
+	SHLQ $6, DI
+	ADDQ sendRing_start(BX), DI
+	COPY8(0)
+	COPY8(8)
+	COPY8(16)
+	COPY8(24)
+	COPY8(32)
+	COPY8(40)
+	COPY8(48)
+	COPY8(56)
+	ADDQ $const_wqeSize, SI
+	INCL CX
+	CMPL CX, DX
+	JNE  next
+
+	// Otherwise the doorbell could arrive while a WQE waits in this CPU's buffer.
+	SFENCE
+	MOVQ    (sendRing_doorbell+doorbell_register)(BX), BX
+	MOVWLZX DX, DX
+	MOVL    DX, (BX)
+	RET
