@@ -1,0 +1,129 @@
+package bufpool
+
+import (
+	"context"
+
+	"github.com/pureverbs/pureverbs/uverbs"
+	"github.com/pureverbs/pureverbs/work"
+)
+
+// An Account is one borrower of a pool. The pool's lock guards it, and it must not be copied once it is in use.
+type Account struct {
+	pool           *Pool
+	held, oversize int // bytes
+	closed         bool
+}
+
+// NewAccount returns an account that holds nothing.
+func (p *Pool) NewAccount() Account { return Account{pool: p} }
+
+// Get returns a buffer of at least size bytes, at most MaxSize, and waits for one if need be.
+func (a *Account) Get(ctx context.Context, size int) (*Buffer, error) {
+	p := a.pool
+	p.mu.Lock()
+	b, err := p.take(a, size)
+	if b == nil && err == nil {
+		b, err = a.await(ctx, size)
+	}
+	p.mu.Unlock()
+	return b, err
+}
+
+func (a *Account) await(ctx context.Context, size int) (*Buffer, error) {
+	for p := a.pool; ; {
+		// The timer also rescues a waiter whose signal went to one that could not use it.
+		p.watchForStalls()
+		if err := p.returned.Wait(ctx, p.set, &p.mu); err != nil {
+			return nil, err
+		}
+		if b, err := p.take(a, size); b != nil || err != nil {
+			if p.lent < p.budget {
+				p.returned.Signal()
+			}
+			return b, err
+		}
+	}
+}
+
+// TryGet is Get that returns nil in place of waiting.
+func (a *Account) TryGet(size int) (*Buffer, error) {
+	a.pool.mu.Lock()
+	defer a.pool.mu.Unlock()
+	return a.pool.take(a, size)
+}
+
+// Alloc is Get that heeds no budget, and so never waits. It is for pools whose borrowers bound themselves.
+func (a *Account) Alloc(size int) (*Buffer, error) {
+	p := a.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if a.closed || p.closed {
+		return nil, uverbs.ErrClosed
+	}
+	k := &p.classes[p.classOf(size)]
+	if k.free == nil {
+		if err := p.grow(k, largestSlab); err != nil {
+			return nil, err
+		}
+	}
+	return p.lend(a, k), nil
+}
+
+// Close has the account's present and future calls return uverbs.ErrClosed. Its buffers can still be released.
+func (a *Account) Close() {
+	a.pool.mu.Lock()
+	defer a.pool.mu.Unlock()
+	a.closed = true
+	a.pool.returned.Broadcast()
+}
+
+// A Buffer is registered memory from a Pool.
+type Buffer struct {
+	Bytes []byte
+	// CopyTo, if set, is where Complete copies the buffer after a request that has succeeded.
+	CopyTo []byte
+
+	sge   work.SGE
+	pool  *Pool
+	class *class
+	// The pool's lock guards these.
+	account *Account // nil while it is free
+	next    *Buffer  // of the free ones
+	epoch   uint32
+	stalled bool
+}
+
+// SGE returns the element for the first n bytes.
+func (b *Buffer) SGE(n int) work.SGE {
+	return work.SGE{Addr: b.sge.Addr, Len: uint32(n), Key: b.sge.Key}
+}
+
+// Release puts the buffer back into its pool.
+func (b *Buffer) Release() {
+	p, k := b.pool, b.class
+	p.mu.Lock()
+	if k.oversize {
+		b.account.oversize -= k.size
+	} else {
+		b.account.held -= k.size
+		p.lent -= k.size
+	}
+	if b.stalled {
+		b.stalled = false
+		p.stalled -= k.size
+	}
+	b.account, b.next, k.free = nil, k.free, b
+	p.returned.Signal()
+	p.mu.Unlock()
+}
+
+// Complete releases the buffer, so that it can be the Completer of the request that uses it.
+func (b *Buffer) Complete(_ uint64, err error) {
+	if b.CopyTo != nil {
+		if err == nil {
+			copy(b.CopyTo, b.Bytes)
+		}
+		b.CopyTo = nil
+	}
+	b.Release()
+}

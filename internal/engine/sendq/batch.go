@@ -1,0 +1,140 @@
+package sendq
+
+import (
+	"unsafe"
+
+	"github.com/pureverbs/pureverbs/internal/fifo"
+	"github.com/pureverbs/pureverbs/internal/provider"
+	"github.com/pureverbs/pureverbs/work"
+)
+
+// A batch is the staged requests. The last of them always asks for a completion.
+type batch struct {
+	// The requests own their elements and inline data, so that callers' arguments stay on their stacks, and keep that memory for reuse.
+	next, spare []work.Send
+	// lastHasMore says that the last request's own caller has more to come.
+	lastHasMore               bool
+	unsignaled, maxUnsignaled int  // requests in a row
+	ringing                   bool // whether a goroutine is posting, and will come back for next
+	doorbells                 uint64
+
+	lastRead Ticket
+	holds    fifo.Queue[hold]
+}
+
+const (
+	// longestUnsignaledRun bounds how long a caller waits for the requests behind its own.
+	longestUnsignaledRun = 31
+	// quickBytes is the most that a request may move and still report for those of other callers.
+	quickBytes = 4096
+)
+
+// stage appends a valid request, for which there is room, to the batch.
+func (q *Queue) stage(r *work.Send, mode Mode) {
+	if mode&counted != 0 && mode&Last == 0 && q.terms.Escape != nil && Length(r) == 0 {
+		q.stageEscape(r)
+	}
+	// A request reports for the one before it, unless that would keep another caller waiting for something slow.
+	reportsForPrevious := q.lastHasMore || mode&More == 0 && q.isQuick(r, mode)
+	if q.lastRead > q.retired && isEmptyWrite(r) {
+		q.holds.Push(hold{request: q.staged, read: q.lastRead})
+		reportsForPrevious = false
+	}
+	n := len(q.next)
+	if reportsForPrevious && n > 0 && q.unsignaled < q.maxUnsignaled {
+		q.next[n-1].Flags |= work.Unsignaled
+		q.unsignaled++
+	} else {
+		q.unsignaled = 0
+	}
+	own := q.extend()
+	copyRequest(own, r)
+	own.ID = uint64(q.staged)
+	q.lastHasMore = mode&More != 0
+	q.takeSlot(r.Op, mode)
+}
+
+func (q *Queue) stageEscape(r *work.Send) {
+	if op, imm, needed := q.terms.Escape(r.Op, r.Imm); needed {
+		q.stage(&work.Send{Op: op, Imm: imm}, Control|More)
+	}
+}
+
+// isQuick leaves out a message without flow control, which may wait at the peer for any time.
+func (q *Queue) isQuick(r *work.Send, mode Mode) bool {
+	return (!IsMessage(r.Op) || q.terms.Window > 0) && mode&Last == 0 && Length(r) <= quickBytes
+}
+
+// extend returns a new last request, which still holds an earlier one's fields.
+func (b *batch) extend() *work.Send {
+	n := len(b.next)
+	if n == cap(b.next) {
+		b.next = append(b.next, work.Send{})
+	}
+	b.next = b.next[:n+1]
+	return &b.next[n]
+}
+
+// copyRequest goes field by field, since copying the struct would make the caller's slices escape.
+func copyRequest(to, from *work.Send) {
+	to.Op, to.Flags, to.Imm, to.Remote = from.Op, from.Flags&^work.Unsignaled, from.Imm, from.Remote
+	if from.Op > work.OpRead {
+		to.Add, to.Compare, to.Swap, to.Invalidate = from.Add, from.Compare, from.Swap, from.Invalidate
+	}
+	if len(from.Local) > cap(to.Local) || len(from.Inline) > cap(to.Inline) {
+		to.Local, to.Inline = append(to.Local[:0], from.Local...), append(to.Inline[:0], from.Inline...)
+		return
+	}
+	to.Local, to.Inline = to.Local[:len(from.Local)], to.Inline[:len(from.Inline)]
+	if size := len(from.Inline); size > 0 {
+		provider.Copier()(unsafe.Pointer(unsafe.SliceData(to.Inline)), unsafe.Pointer(unsafe.SliceData(from.Inline)), uintptr(size))
+	}
+	for i := range from.Local {
+		to.Local[i] = from.Local[i]
+	}
+}
+
+// Ring posts the requests that were submitted with More.
+func (q *Queue) Ring() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.ring()
+}
+
+// ring posts what is staged, up to a hold. It lets go of mu around the doorbell, and requests that others stage meanwhile share the next one.
+func (q *Queue) ring() {
+	if q.ringing {
+		return
+	}
+	q.ringing = true
+	for count := q.postable(); count > 0 && q.state == running; count = q.postable() {
+		requests := q.take(count)
+		q.doorbells++
+		q.mu.Unlock()
+		_, err := q.qp.PostSend(requests...)
+		q.mu.Lock()
+		q.spare = requests
+		if err != nil {
+			q.breakDown(err)
+		}
+	}
+	q.ringing = false
+}
+
+// take removes the first count of the staged requests.
+func (b *batch) take(count int) []work.Send {
+	requests := b.next
+	b.next = b.spare[:0]
+	for i := count; i < len(requests); i++ {
+		held := b.extend()
+		*held, requests[i] = requests[i], *held // a swap, because each request owns its memory
+	}
+	return requests[:count]
+}
+
+func (q *Queue) breakDown(err error) {
+	if q.state == running {
+		q.state = stopped
+		go q.broken(err)
+	}
+}

@@ -1,0 +1,201 @@
+package sendq
+
+import (
+	"context"
+
+	"github.com/pureverbs/pureverbs/internal/engine/reactor"
+	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/work"
+)
+
+// Terms are the rules for messages that the two sides have agreed on.
+type Terms struct {
+	// MaxMessage is the size of the peer's receive buffers.
+	MaxMessage int
+	// Window is how many messages the peer has room for, or 0 without flow control.
+	Window int
+	// Escape, if set, is asked about each empty message, and may name an empty request that must come directly before it.
+	Escape func(op work.Op, imm uint32) (escapeOp work.Op, escapeImm uint32, needed bool)
+}
+
+// flowControl counts the messages that the peer has room for.
+type flowControl struct {
+	terms       Terms
+	messageMode Mode
+	sealed      bool
+	// reserved credits are spared by the callers who wait, but not by the starved, who could otherwise wait for ever.
+	credits, reserved int
+	// Callers who need one credit are woken one at a time, and each wakes the next.
+	creditFreed, creditsRose reactor.Cond
+
+	// onCredits is called once there are wantedCredits. While it is set, the queue holds its pollers.
+	onCredits     func()
+	wantedCredits int
+}
+
+// Agree sets the terms, before any message is submitted.
+func (q *Queue) Agree(terms Terms) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.terms, q.credits, q.messageMode = terms, terms.Window, counted
+	if terms.Window > 0 {
+		q.messageMode |= charged
+	}
+}
+
+// Seal refuses all further messages.
+func (q *Queue) Seal() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.sealed = true
+	q.creditFreed.Broadcast()
+	q.creditsRose.Broadcast()
+}
+
+// admitMessage expects mu to be held, as do the other unexported methods.
+func (q *Queue) admitMessage(op work.Op, size uint64) error {
+	if q.sealed || size > uint64(q.terms.MaxMessage) && op != work.OpWriteImm {
+		return q.refuseMessage(size)
+	}
+	return nil
+}
+
+func (q *Queue) refuseMessage(size uint64) error {
+	switch limit := q.terms.MaxMessage; {
+	case q.state == ended:
+		return q.err
+	case q.sealed:
+		return ErrSealed
+	default:
+		return fault.Exceeded("MaxMessage", size, limit, "a message of %d bytes is larger than the peer's receive buffers of %d; split it, or raise MaxMessage there", size, limit)
+	}
+}
+
+func (q *Queue) lacksCredit() bool { return q.credits <= q.reserved && q.terms.Window > 0 }
+
+// awaitCredit does not wait behind starved requests, which take every credit that comes: the caller's joins them.
+func (q *Queue) awaitCredit(ctx context.Context, op work.Op, size uint64) error {
+	for {
+		if err := q.admitMessage(op, size); err != nil {
+			return err
+		}
+		if q.state == ended {
+			return q.err
+		}
+		if !q.lacksCredit() || q.starved.first != nil {
+			return nil
+		}
+		if err := q.creditFreed.Wait(ctx, q.set, &q.mu); err != nil {
+			return err
+		}
+	}
+}
+
+func (q *Queue) offerCredit() {
+	if q.credits > q.reserved {
+		q.creditFreed.Signal()
+	}
+}
+
+func (q *Queue) announceCredits() {
+	q.offerCredit()
+	q.creditsRose.Broadcast()
+}
+
+// Reserve waits until the peer has room for a message, and sets that aside for a request with the mode Reserved, or for
+// Unreserve. It comes before the message takes a buffer, so that a slow peer cannot tie those up.
+func (q *Queue) Reserve(ctx context.Context, op work.Op, size int) error {
+	q.mu.Lock()
+	err := q.awaitCredit(ctx, op, uint64(size))
+	if err == nil {
+		q.reserved++
+	}
+	q.offerCredit()
+	q.mu.Unlock()
+	return err
+}
+
+// Unreserve undoes Reserve.
+func (q *Queue) Unreserve() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.reserved--
+	q.offerCredit()
+}
+
+// AddCredits takes in the peer's word that it has room for more messages. It returns
+// false if that is more than it was owed. Only the queue pair's Sink may call it.
+func (q *Queue) AddCredits(count uint32) bool {
+	q.mu.Lock()
+	if q.terms.Window == 0 || count > uint32(q.terms.Window-q.credits) {
+		q.mu.Unlock()
+		return false
+	}
+	q.credits += int(count)
+	if q.starved.first != nil {
+		q.advance()
+	}
+	q.announceCredits()
+	var due func()
+	if q.onCredits != nil && q.credits >= q.wantedCredits {
+		due = q.takeOnCredits()
+	}
+	q.mu.Unlock()
+	if due != nil {
+		due()
+	}
+	return true
+}
+
+// Credits returns how many messages the peer has room for, as of the last poll.
+func (q *Queue) Credits() int {
+	q.mu.Lock()
+	credits := q.credits
+	q.mu.Unlock()
+	return credits
+}
+
+// AwaitCredits waits until there are so many. The peer may keep back just under half of its window, so it never ends for more than the rest.
+func (q *Queue) AwaitCredits(ctx context.Context, count int) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for {
+		switch {
+		case q.state == ended:
+			return q.err
+		case q.sealed:
+			return ErrSealed
+		case q.credits >= count:
+			return nil
+		}
+		if err := q.creditsRose.Wait(ctx, q.set, &q.mu); err != nil {
+			return err
+		}
+	}
+}
+
+// OnCredits has due called, as a Completer would be, once there are so many credits. It replaces an earlier
+// call. It returns false, and arranges nothing, if they are there already. After the end due is never called.
+func (q *Queue) OnCredits(count int, due func()) (arranged bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.state == ended {
+		return true
+	}
+	if q.credits >= count {
+		return false
+	}
+	if q.onCredits == nil {
+		q.set.Hold()
+	}
+	q.onCredits, q.wantedCredits = due, count
+	return true
+}
+
+func (q *Queue) takeOnCredits() (due func()) {
+	due, q.onCredits = q.onCredits, nil
+	if due != nil {
+		q.set.Release()
+	}
+	return due
+}
