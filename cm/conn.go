@@ -47,6 +47,7 @@ type Conn struct {
 	peer  offer
 	qp    *uverbs.QP // to fail at the end
 	cause error      // of the end
+	ended func()     // or nil
 }
 
 // An offer is what the peer's request or answer says, from this side's point of view.
@@ -185,6 +186,9 @@ func (c *Conn) end(cause error) {
 	}
 	c.cause, c.qp = cause, nil
 	close(c.done)
+	if c.ended != nil {
+		c.ended()
+	}
 }
 
 // finish ends the connection in the kernel too, which answers a peer's disconnect. It expects the lock to be held.

@@ -66,7 +66,7 @@ func (c *Conn) begin(ctx context.Context, from, to phase, qp *uverbs.QP, params 
 	return &setup{Conn: c, qp: qp, params: params, initial: initial, reads: reads, ethernet: port.Ethernet}, c.command(func(kernel.CMID) error {
 		err := c.expect(from)
 		if err == nil {
-			c.phase = to
+			c.phase, c.ended = to, handshake.HooksOf(ctx).Ended
 		}
 		return err
 	})
@@ -158,7 +158,9 @@ func (s *setup) accept(ctx context.Context) error {
 	if err := s.handOver(func(id kernel.CMID) error { return id.Accept(s.seat.uid, answer) }); err != nil {
 		return err
 	}
-	handshake.Answered(ctx)
+	if answered := handshake.HooksOf(ctx).Answered; answered != nil {
+		answered()
+	}
 	return s.await(ctx, "the peer did not confirm; check that its program is running")
 }
 

@@ -3,7 +3,7 @@ package group
 import (
 	"fmt"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/mesh"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -21,7 +21,7 @@ var (
 	// ErrLeft means that the member closed its Group, or was removed, when a call still needed it.
 	ErrLeft = mesh.ErrLeft
 	// ErrPeerClosed means that the member closed its end of a link or a multicast.
-	ErrPeerClosed = engine.ErrPeerClosed
+	ErrPeerClosed = session.ErrPeerClosed
 )
 
 var errClosed = fault.Explain(uverbs.ErrClosed, "the group is closed")

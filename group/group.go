@@ -162,11 +162,7 @@ func (g *Group) Remove(rank int) error { return wrap(g.mesh.Remove(rank), "remov
 // Barrier returns once every member has called it. If ctx ends first, this member
 // still counts as having arrived, and its next call goes on with the same barrier.
 func (g *Group) Barrier(ctx context.Context) error {
-	team, err := g.mesh.Team("barrier", nil)
-	if err == nil {
-		err = team.Barrier(ctx)
-	}
-	return wrap(err, "barrier")
+	return wrap(g.mesh.Barrier(ctx), "barrier")
 }
 
 // Close leaves the group, and closes its links, its multicasts, and its PD with all that is

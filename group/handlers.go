@@ -5,7 +5,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/reactor"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/fifo"
 )
@@ -61,7 +61,7 @@ type namedHandlers struct {
 type dispatcher struct {
 	types   []namedHandlers // by MessageType, less 1
 	calls   fifo.Queue[handlerCall]
-	called  engine.Cond
+	called  reactor.Cond
 	stopped bool
 }
 
@@ -136,7 +136,7 @@ func (g *Group) nextCall() (call handlerCall, more bool) {
 		if g.stopped {
 			return call, false
 		}
-		_ = g.called.Wait(context.Background(), g.mesh.Domain(), &g.mu) // which has no end
+		_ = g.called.Wait(context.Background(), g.mesh.Set(), &g.mu) // which has no end
 	}
 	return g.calls.Pop(), true
 }

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/mesh"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -43,7 +43,7 @@ const (
 type Link struct {
 	group *Group
 	rank  int
-	conn  *engine.Conn
+	conn  *session.Conn
 	team  *mesh.Team
 	done  chan struct{}
 	// peerClosed is set if the other side has ended the link on purpose.
@@ -73,7 +73,11 @@ func (g *Group) Connect(ctx context.Context, rank int, config LinkConfig) (*Link
 func (g *Group) connect(ctx context.Context, rank int, config LinkConfig) (*Link, error) {
 	sendDepth, recvDepth := cmp.Or(config.SendDepth, defaultLinkDepth), cmp.Or(config.RecvDepth, defaultLinkDepth)
 	if min(sendDepth, recvDepth) < 1 || max(sendDepth, recvDepth) > maxLinkDepth {
-		return nil, fault.Invalid("SendDepth is %d and RecvDepth %d, but each must be between 1 and %d", sendDepth, recvDepth, maxLinkDepth)
+		field, value := "SendDepth", sendDepth
+		if sendDepth >= 1 && sendDepth <= maxLinkDepth {
+			field, value = "RecvDepth", recvDepth
+		}
+		return nil, fault.OutOfRange(field, value, maxLinkDepth, "SendDepth is %d and RecvDepth %d, but each must be between 1 and %d", sendDepth, recvDepth, maxLinkDepth)
 	}
 	team, err := g.mesh.Team("link "+config.Name, slices.Compact([]int{g.Rank(), rank}))
 	if err != nil {
@@ -81,7 +85,7 @@ func (g *Group) connect(ctx context.Context, rank int, config LinkConfig) (*Link
 	}
 	l := &Link{group: g, rank: rank, done: make(chan struct{})}
 	l.sends, l.recvs = Queue{link: l, depth: sendDepth, managed: config.Managed}, Queue{link: l, depth: recvDepth}
-	err = team.Pair(ctx, rank, sendDepth+engineReserve, recvDepth, func(conn *engine.Conn, notices *mesh.Team) error {
+	err = team.Pair(ctx, rank, sendDepth+engineReserve, recvDepth, func(conn *session.Conn, notices *mesh.Team) error {
 		l.conn, l.team = conn, notices
 		notices.Subscribe(l.takeNotice)
 		if err := g.adopt(l); err != nil {
@@ -111,9 +115,9 @@ func (g *Group) connect(ctx context.Context, rank int, config LinkConfig) (*Link
 // An endHandler is the Handler of a connection with DirectRecv, which has no messages for it.
 type endHandler func(error)
 
-func (endHandler) Message(conn *engine.Conn, message engine.Message) { conn.Release(message) }
+func (endHandler) Message(conn *session.Conn, message session.Message) { conn.Release(message) }
 
-func (h endHandler) Ended(_ *engine.Conn, err error) { h(err) }
+func (h endHandler) Ended(_ *session.Conn, err error) { h(err) }
 
 // Rank returns that of the member at the other end.
 func (l *Link) Rank() int { return l.rank }

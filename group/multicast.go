@@ -9,7 +9,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/reactor"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/fifo"
 	"github.com/pureverbs/pureverbs/internal/mesh"
@@ -31,14 +32,14 @@ type Multicast struct {
 	closing  func() error
 
 	// turn is held by the call that is under way, and guards the fields down to mu.
-	turn               chan struct{}
-	sendPool, recvPool *engine.Pool
-	plan               plan
-	planned            int // the blocks that plan is for
+	turn    chan struct{}
+	copies  blockCopies
+	plan    plan
+	planned int // the blocks that plan is for
 
 	// mu is taken by the engine's completers.
 	mu        sync.Mutex
-	changed   engine.Cond
+	changed   reactor.Cond
 	peers     []castPeer // by place
 	places    map[int]int
 	finished  uint64 // messages
@@ -57,7 +58,7 @@ type Multicast struct {
 // A castPeer is what a member of a multicast knows of another.
 type castPeer struct {
 	rank     int
-	conn     *engine.Conn // if the two exchange blocks
+	conn     *session.Conn // if the two exchange blocks
 	connErr  error
 	credits  int    // receives that it has posted for this member's blocks
 	finished uint64 // messages, as far as it has said
@@ -105,12 +106,11 @@ func (g *Group) newMulticast(ctx context.Context, config MulticastConfig) (*Mult
 }
 
 func (g *Group) multicastOf(team *mesh.Team, config MulticastConfig) *Multicast {
-	domain := g.mesh.Domain()
 	m := &Multicast{
 		group: g, config: config, team: team, schedule: schedule{config.Algorithm, len(config.Members)},
 		turn: make(chan struct{}, 1), peers: make([]castPeer, len(config.Members)), places: map[int]int{},
-		sendPool: domain.NewPool(config.BlockSize, sendWindow), recvPool: domain.NewPool(config.BlockSize, recvWindow),
 	}
+	m.copies.init(g.PD(), config.BlockSize)
 	for place, rank := range config.Members {
 		m.peers[place].rank, m.places[rank] = rank, place
 	}
@@ -142,7 +142,7 @@ func (m *Multicast) connect(ctx context.Context) error {
 	}
 	for _, place := range slices.Sorted(slices.Values(m.schedule.peers(m.place))) {
 		peer := &m.peers[place]
-		err := m.team.Pair(ctx, peer.rank, sendWindow+engineReserve, recvWindow, func(conn *engine.Conn, _ *mesh.Team) error {
+		err := m.team.Pair(ctx, peer.rank, sendWindow+engineReserve, recvWindow, func(conn *session.Conn, _ *mesh.Team) error {
 			peer.conn = conn
 			conn.AgreeOnSizes()
 			conn.Handle(endHandler(func(err error) {
@@ -253,7 +253,7 @@ func (m *Multicast) awaitMessage(ctx context.Context) (size int, err error) {
 			}
 			return m.size, nil
 		}
-		if err := m.changed.Wait(ctx, m.group.mesh.Domain(), &m.mu); err != nil {
+		if err := m.changed.Wait(ctx, m.group.mesh.Set(), &m.mu); err != nil {
 			return 0, err
 		}
 	}
@@ -275,9 +275,9 @@ func (m *Multicast) close() error {
 
 	m.turn <- struct{}{}
 	defer func() { <-m.turn }()
-	err := atOnce(m.conns(), (*engine.Conn).Close)
+	err := atOnce(m.conns(), (*session.Conn).Close)
 	m.team.Release()
-	err = errors.Join(err, m.sendPool.Close(), m.recvPool.Close())
+	err = errors.Join(err, m.copies.close())
 	m.group.disown(m)
 	return err
 }
@@ -289,7 +289,7 @@ func (m *Multicast) hangUp(peer *castPeer) {
 	}
 }
 
-func (m *Multicast) conns() (conns []*engine.Conn) {
+func (m *Multicast) conns() (conns []*session.Conn) {
 	for i := range m.peers {
 		if conn := m.peers[i].conn; conn != nil {
 			conns = append(conns, conn)

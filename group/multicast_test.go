@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/group"
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/mesh"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
@@ -280,10 +280,10 @@ func TestMemberCannotBlameAStranger(t *testing.T) {
 	root, receiver := castByHand(t, groups, 0)
 	root.notify("05 0000000000000063 0000000000000001")
 	_, err := receiver.Recv(ctx, nil)
-	wantMember(t, err, 0, engine.ErrProtocol)
+	wantMember(t, err, 0, session.ErrProtocol)
 
 	barrier, err := mesh.Of(groups[0]).Team("barrier", nil)
 	expect.OK(t, err)
 	barrier.Send(1, []byte{0, 0, 0, 99})
-	wantMember(t, groups[1].Barrier(ctx), 0, engine.ErrProtocol)
+	wantMember(t, groups[1].Barrier(ctx), 0, session.ErrProtocol)
 }

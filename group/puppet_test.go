@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/group"
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/mesh"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
@@ -35,7 +35,7 @@ type puppet struct {
 	ctx     context.Context
 	other   int
 	team    *mesh.Team
-	link    *engine.Conn
+	link    *session.Conn
 	notices chan []byte
 }
 
@@ -68,7 +68,7 @@ func castByHand(t *testing.T, groups []*group.Group, rank int) (p *puppet, cast 
 	})
 	p.team = foundByHand(t, groups[rank], "multicast a", puppetTerms)
 	p.team.Subscribe(func(_ int, notice []byte) { p.notices <- bytes.Clone(notice) })
-	expect.OK(t, p.team.Pair(p.ctx, p.other, 8, 8, func(link *engine.Conn, _ *mesh.Team) error {
+	expect.OK(t, p.team.Pair(p.ctx, p.other, 8, 8, func(link *session.Conn, _ *mesh.Team) error {
 		p.link = link
 		return nil
 	}))

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/fifo"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -17,7 +17,7 @@ type Queue struct {
 	depth   int
 	managed bool
 
-	// The group's lock guards these, and is held in every method but Complete.
+	// The group's lock guards these, and is held in every method.
 	pending   fifo.Queue[request]
 	submitted int   // the first of those pending, which the engine has
 	enabled   int64 // how many more may be submitted, if managed
@@ -59,10 +59,12 @@ func (q *Queue) pump() {
 	}
 }
 
-// A queueCompleter is a Queue, with a method that users are not to see.
+// A queueCompleter is a Queue, with methods that users are not to see.
 type queueCompleter Queue
 
-func (c *queueCompleter) Complete(_ uint64, result engine.Result) {
+func (c *queueCompleter) Complete(_ uint64, err error) { c.Received(session.Result{Err: err}) }
+
+func (c *queueCompleter) Received(result session.Result) {
 	if result.Err != nil {
 		return // flush reports it, when the cause is known
 	}

@@ -3,6 +3,7 @@ package group
 import (
 	"context"
 
+	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/mesh"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -62,8 +63,8 @@ func (g *Group) locate(region *uverbs.MR, offset, length int, write bool) (work.
 	if write && region.Access()&uverbs.LocalWrite == 0 {
 		return work.SGE{}, fault.Invalid("the region lacks uverbs.LocalWrite")
 	}
-	// A dma-buf has no bytes to look up, so the device is left to check its key.
-	if _, ours := g.mesh.Domain().Locate(b[:min(len(b), 1)], write); !ours && len(b) > 0 {
+	// Device memory has no bytes to look up, so the device is left to check its key.
+	if _, ours := g.mesh.Domain().Locate(b[:min(len(b), 1)], bufpool.Direction(write)); !ours && len(b) > 0 {
 		return work.SGE{}, fault.Invalid("the region is closed or belongs to another PD; register it in Group.PD")
 	}
 	return region.Slice(offset, offset+length), nil

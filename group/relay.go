@@ -5,8 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/mesh"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -20,20 +22,38 @@ const (
 	recvWindow = 8
 )
 
+// blockCopies are the buffers for messages in plain memory. Each direction has a pool, so that neither can starve the other.
+type blockCopies struct {
+	sendPool, recvPool *bufpool.Pool
+	sent, received     bufpool.Account
+}
+
+func (c *blockCopies) init(pd *uverbs.PD, blockSize int) {
+	newPool := func(window int64) *bufpool.Pool {
+		return bufpool.New(pd, nil, bufpool.Config{Largest: blockSize, Budget: int(min(window*int64(blockSize), math.MaxInt))})
+	}
+	c.sendPool, c.recvPool = newPool(sendWindow), newPool(recvWindow)
+	c.sent, c.received = c.sendPool.NewAccount(), c.recvPool.NewAccount()
+}
+
+func (c *blockCopies) close() error { return errors.Join(c.sendPool.Close(), c.recvPool.Close()) }
+
 // A transit is a move that is with the device.
 type transit struct {
 	move
 	relay  *relay
 	sends  bool
-	buffer *engine.Buffer // or nil, if the message's own memory is registered
+	buffer *bufpool.Buffer // or nil, if the message's own memory is registered
 }
 
 type blockResult struct {
 	*transit
-	engine.Result
+	session.Result
 }
 
-func (t *transit) Complete(_ uint64, result engine.Result) {
+func (t *transit) Complete(_ uint64, err error) { t.Received(session.Result{Err: err}) }
+
+func (t *transit) Received(result session.Result) {
 	m := t.relay.Multicast
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -92,7 +112,7 @@ func (r *relay) run(ctx context.Context) error {
 		if err := r.postSends(); err != nil {
 			return err
 		}
-		if err := r.changed.Wait(ctx, r.group.mesh.Domain(), &r.mu); err != nil {
+		if err := r.changed.Wait(ctx, r.group.mesh.Set(), &r.mu); err != nil {
 			return err
 		}
 	}
@@ -139,23 +159,19 @@ func (r *relay) begin(next move, sends bool) (begun bool, err error) {
 	if peer.connErr != nil {
 		return false, r.linkFailed(peer, peer.connErr)
 	}
-	local, registered := r.group.mesh.Domain().Locate(block, !sends)
-	if !registered {
-		pool := r.recvPool
-		if sends {
-			pool = r.sendPool
-		}
-		if t.buffer, err = pool.TryGet(); t.buffer == nil {
-			return false, err
-		}
-		if local = t.buffer.SGE(len(block)); sends {
-			copy(t.buffer.Bytes, block)
-		}
-	}
+	copies := &r.copies.received
 	if sends {
-		err = peer.conn.TrySubmit(t, 0, work.Send{Op: work.OpSendImm, Imm: uint32(next.block), Local: []work.SGE{local}})
+		copies = &r.copies.sent
+	}
+	mapping, err := copies.Map(context.Background(), block, bufpool.Direction(!sends), false)
+	if mapping.SGE.Len == 0 {
+		return false, err
+	}
+	t.buffer = mapping.Buffer
+	if sends {
+		err = peer.conn.Queue().Submit(&work.Send{Op: work.OpSendImm, Imm: uint32(next.block), Local: []work.SGE{mapping.SGE}}, t, 0, 0)
 	} else {
-		err = peer.conn.SubmitRecv(t, 0, local)
+		err = peer.conn.SubmitRecv(t, mapping.SGE)
 	}
 	if err == nil {
 		return true, nil

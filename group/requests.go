@@ -1,7 +1,7 @@
 package group
 
 import (
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -68,7 +68,7 @@ type request struct {
 	imm        uint32
 	local      work.SGE
 	remote     work.Remote
-	inline     [engine.MaxInline]byte
+	inline     [session.MaxInline]byte
 }
 
 // newRequest checks what all requests have. mu is held, here and below.
@@ -78,7 +78,7 @@ func (g *Group) newRequest(op operation, t MessageType, id uint64, region *uverb
 	}
 	r.op = op
 	if r.local, err = g.locate(region, offset, length, op == opRecv); err == nil && length > maxRequest {
-		err = fault.Invalid("%d bytes are more than the %d of one request; split it", length, maxRequest)
+		err = fault.Exceeded("Len", length, maxRequest, "%d bytes are more than the %d of one request; split it", length, maxRequest)
 	}
 	return r, err
 }
@@ -103,9 +103,9 @@ func (w *Write) check(g *Group) (request, error) {
 	case w.RemoteOffset < 0 || start > w.Remote.Len || uint64(w.Len) > w.Remote.Len-start:
 		return r, fault.Invalid("%d bytes at offset %d are outside the remote region of %d", w.Len, w.RemoteOffset, w.Remote.Len)
 	case w.Inline && w.Len > MaxInline:
-		return r, fault.Invalid("%d bytes are more than the %d that go inline; leave Inline off", w.Len, MaxInline)
+		return r, fault.Exceeded("Len", w.Len, MaxInline, "%d bytes are more than the %d that go inline; leave Inline off", w.Len, MaxInline)
 	case w.Inline && w.Len > 0 && len(w.Region.Bytes()) == 0:
-		return r, fault.Invalid("the CPU cannot read a dma-buf; leave Inline off")
+		return r, fault.Invalid("the CPU cannot read device memory or a dma-buf; leave Inline off")
 	case w.Inline && w.Len > 0:
 		r.isInline = true
 		copy(r.inline[:], w.Region.Bytes()[w.Offset:][:w.Len])
@@ -115,9 +115,9 @@ func (w *Write) check(g *Group) (request, error) {
 }
 
 // submit hands the request to the engine, without waiting.
-func (r *request) submit(conn *engine.Conn, to engine.Completer) error {
+func (r *request) submit(conn *session.Conn, to *queueCompleter) error {
 	if r.op == opRecv {
-		return conn.SubmitRecv(to, uint64(r.tag), r.local)
+		return conn.SubmitRecv(to, r.local)
 	}
 	send := work.Send{Op: work.OpSendImm, Imm: r.imm}
 	if r.op == opWrite {
@@ -128,5 +128,5 @@ func (r *request) submit(conn *engine.Conn, to engine.Completer) error {
 	} else if r.local.Len > 0 {
 		send.Local = []work.SGE{r.local}
 	}
-	return conn.TrySubmit(to, uint64(r.tag), send)
+	return conn.Queue().Submit(&send, to, 0, 0)
 }

@@ -96,7 +96,7 @@ func queueOf(link *Link, op operation) *Queue {
 
 func countingStep(kind stepKind, count int) (step, error) {
 	if count < 0 || int64(count) > math.MaxInt32 {
-		return step{}, fault.Invalid("the count is %d, but must be between 0 and %d", count, math.MaxInt32)
+		return step{}, fault.OutOfRange("count", count, math.MaxInt32, "the count is %d, but must be between 0 and %d", count, math.MaxInt32)
 	}
 	return step{kind: kind, count: int64(count)}, nil
 }

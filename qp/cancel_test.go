@@ -12,6 +12,7 @@ import (
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/qp"
 	"github.com/pureverbs/pureverbs/uverbs"
+	"github.com/pureverbs/pureverbs/work"
 )
 
 func shortly(t *testing.T, limit time.Duration) context.Context {
@@ -69,20 +70,90 @@ func TestSlowReaderHoldsBackOnlySends(t *testing.T) {
 	expect.OK(t, sent())
 }
 
-func TestCancellingAPostedOperationEndsTheConnection(t *testing.T) {
+func TestCancellingASendOfRegisteredMemoryEndsTheConnection(t *testing.T) {
 	// With DirectRecv at the peer, a send stays with the device until somebody receives.
 	client, _ := pair(t, qp.Config{}, qp.Config{DirectRecv: true})
 	bystander := background(func() error {
 		_, err := client.Recv(testbed.Context(t), nil)
 		return err
 	})
-	err := client.Send(&endsOnceWaitedOn{Context: t.Context()}, make([]byte, 1000))
+	err := client.Send(&endsOnceWaitedOn{Context: t.Context()}, alloc(t, client.PD(), 1000, 0).Bytes())
 	expect.Error(t, err, context.Canceled, "ended the connection")
 	if err = bystander(); errors.Is(err, context.Canceled) {
 		t.Errorf("another caller's error matches a context that is not its own: %v", err)
 	}
 	expect.Error(t, err, qp.ErrInterrupted)
 	expect.Error(t, client.Send(testbed.Context(t), nil), qp.ErrInterrupted)
+}
+
+func TestCancellingASendOfACopyGivesUpOnlyTheWait(t *testing.T) {
+	client, server := pair(t, qp.Config{}, qp.Config{DirectRecv: true})
+	ctx, sizes := testbed.Context(t), []int{8, 1000, 200_000}
+	for _, size := range sizes {
+		message := testbed.Pattern(size, uint64(size))
+		err := client.Send(&endsOnceWaitedOn{Context: t.Context()}, message)
+		expect.Error(t, err, context.Canceled, "may still take effect")
+		expect.Error(t, err, qp.ErrMayComplete)
+		clear(message)
+	}
+	for _, size := range sizes {
+		buf := make([]byte, 200_000)
+		got, err := server.Recv(ctx, buf)
+		if err != nil || got.Len != size {
+			t.Fatalf("got %d bytes (%v), want %d", got.Len, err, size)
+		}
+		testbed.Check(t, buf[:size], uint64(size))
+	}
+	expect.OK(t, client.Write(ctx, work.Remote{}, nil))
+}
+
+// The calls wait behind a message that the peer has not received yet. With a shallow queue, some pieces are never posted.
+func TestCancelledCallsOnPlainMemoryLeaveItAndTheConnectionAlone(t *testing.T) {
+	const size = 100_000
+	for _, depth := range []int{3, 0} {
+		client, server := pair(t, qp.Config{SendDepth: depth}, qp.Config{DirectRecv: true})
+		ctx, region, plain := testbed.Context(t), alloc(t, server.PD(), size, everyRight), testbed.Pattern(size, 1)
+		for name, call := range map[string]func(context.Context) error{
+			"short read": func(ctx context.Context) error { return client.Read(ctx, region.Remote(), plain[:100]) },
+			"long read":  func(ctx context.Context) error { return client.Read(ctx, region.Remote(), plain) },
+			"long write": func(ctx context.Context) error { return client.Write(ctx, region.Remote(), make([]byte, size)) },
+			"atomic": func(ctx context.Context) error {
+				_, err := client.FetchAdd(ctx, region.Remote(), 0)
+				return err
+			},
+			"inline writes": func(ctx context.Context) error {
+				write := work.Send{Op: work.OpWrite, Inline: []byte{0}, Remote: region.Remote()}
+				return client.Do(ctx, write, write, write)
+			},
+		} {
+			_, err := client.Start(work.Send{Op: work.OpSend})
+			expect.OK(t, err)
+			if err := call(&endsOnceWaitedOn{Context: t.Context()}); !errors.Is(err, context.Canceled) || !errors.Is(err, qp.ErrMayComplete) {
+				t.Errorf("a %s ended with %v", name, err)
+			}
+			wantText(t, server, "")
+			expect.OK(t, client.Write(ctx, work.Remote{}, nil))
+			testbed.Check(t, plain, 1)
+		}
+	}
+}
+
+func TestCancelledDirectRecvIntoPlainMemoryLosesNoMessage(t *testing.T) {
+	client, server := pair(t, qp.Config{}, qp.Config{DirectRecv: true})
+	ctx, registered := testbed.Context(t), alloc(t, server.PD(), 100, uverbs.LocalWrite)
+	for range 20 {
+		_, err := server.Recv(&endsOnceWaitedOn{Context: t.Context()}, make([]byte, 100))
+		expect.Error(t, err, context.Canceled)
+	}
+	_, err := server.RecvInto(ctx, registered.Slice(0, 100))
+	expect.Error(t, err, uverbs.ErrInvalid, "take it with Recv")
+	sent := background(func() error { return errors.Join(client.Send(ctx, []byte("one")), client.Send(ctx, []byte("two"))) })
+	for _, want := range []string{"one", "two"} {
+		if got, err := server.Recv(ctx, registered.Bytes()); err != nil || string(registered.Bytes()[:got.Len]) != want {
+			t.Fatalf("got %q (%v), want %q", registered.Bytes()[:got.Len], err, want)
+		}
+	}
+	expect.OK(t, sent())
 }
 
 // endsOnceWaitedOn is a context that is cancelled as soon as a call parks on it, and so after it has posted.

@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -41,16 +41,16 @@ type Config struct {
 	// 32 KiB by default. In a Domain, the Domain's counts instead. With DirectRecv it
 	// holds in a Domain too, and the default is 1 GiB.
 	MaxMessage int
-	// RecvDepth is the most messages that the peer can send ahead of Recv: 1 to 8,192,
-	// and 8 by default. It hears of those received in batches, so it can count only on more
-	// than half of that. With DirectRecv it is how many calls of Recv can have their buffers posted.
+	// RecvDepth is the most messages that the peer can send ahead of Recv: 1 to 8,192. By default it is 1 MiB
+	// of them, between 8 and 64, or 8 where locked memory is short. The peer hears of those received in batches, so
+	// it can count only on more than half. With DirectRecv it is how many calls of Recv can have their buffers posted; 8 by default.
 	RecvDepth int
 	// SendDepth is the size of the send queue: 2 to 8,192, and 64 by default. Calls wait for room in it.
 	SendDepth int
 	// DirectRecv has Recv post the caller's buffer, which spares a copy if it is
-	// registered. A Send then waits for the peer's Recv. A Recv that is cancelled ends
-	// the connection, and one that is too short for its message may. So does the peer's
-	// Shutdown, if more than one Recv is waiting.
+	// registered. A Send then waits for the peer's Recv. A Recv into registered memory ends the connection
+	// if it is cancelled; any other leaves a buffer posted, which the next message must fit. A Recv that is too
+	// short for its message may end the connection. So does the peer's Shutdown, if more than one Recv is waiting.
 	DirectRecv bool
 
 	// KeepAlive is how long the connection may be idle before the peer is probed;
@@ -92,18 +92,18 @@ type Request struct {
 	PD *uverbs.PD
 }
 
-func (c *Config) engine() engine.Config {
-	config := engine.Config{
-		Protocol: engine.ProtocolQP, Device: c.Device, LocalAddr: c.LocalAddr, Source: c.Source, Port: c.Port, QP: c.QP,
+func (c *Config) session() session.Config {
+	config := session.Config{
+		Protocol: session.ProtocolQP, Device: c.Device, LocalAddr: c.LocalAddr, Source: c.Source, Port: c.Port, QP: c.QP,
 		MaxMessage: c.MaxMessage, RecvDepth: c.RecvDepth, SendDepth: c.SendDepth, DirectRecv: c.DirectRecv,
 		KeepAlive: c.KeepAlive, Spin: c.Spin, UserData: c.UserData, HandshakeTimeout: c.HandshakeTimeout, Logger: c.Logger,
-		Meeting: engine.MeetingIf(c.MeetOverTCP), Backlog: c.Backlog,
+		Meeting: session.MeetingIf(c.MeetOverTCP), Backlog: c.Backlog,
 	}
 	if c.Domain != nil {
-		config.Domain = cmp.Or(c.Domain.domain, new(engine.Domain))
+		config.Domain = cmp.Or(c.Domain.domain, new(session.Domain))
 	}
 	if accept := c.Accept; accept != nil {
-		config.Accept = func(ctx context.Context, conn *engine.Conn) ([]byte, error) {
+		config.Accept = func(ctx context.Context, conn *session.Conn) ([]byte, error) {
 			return accept(ctx, &Request{RemoteAddr: conn.RemoteAddr(), UserData: conn.PeerData(), PD: conn.Domain().PD()})
 		}
 	}

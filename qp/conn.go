@@ -6,10 +6,10 @@
 // PD goes without a copy; any other is sent inline or copied. The peer can reach only
 // memory that the program has registered for it.
 //
-// When a call returns, its buffer is the caller's again, even after cancellation. So
-// cancelling a Recv, or a call that still waits for room, harms nothing, while
-// cancelling an operation that the device has begun ends the connection. So does any
-// operation that the device fails.
+// When a call returns, its buffer is the caller's again, even after cancellation. A cancelled call
+// that had not begun has done nothing. If the device has only a copy of its data, just the wait is given up,
+// and the error matches [ErrMayComplete]. If the device has the caller's own registered memory, the only way
+// to get that back is to end the connection. An operation that the device fails ends it too.
 package qp
 
 import (
@@ -17,14 +17,21 @@ import (
 	"net/netip"
 	"runtime/trace"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
 
 // A Conn is a connected reliable queue pair. It must be closed, even after it has failed.
 type Conn struct {
-	conn *engine.Conn
+	conn *session.Conn
+}
+
+// newConn hands a connection to the program.
+func newConn(conn *session.Conn) *Conn {
+	c := &Conn{conn}
+	conn.Publish(c)
+	return c
 }
 
 // A Message describes what Recv got.
@@ -65,7 +72,10 @@ func (c *Conn) Recv(ctx context.Context, p []byte) (Message, error) {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.Recv").End()
 	}
-	result := c.conn.Recv(ctx, p)
+	return messageOf(c.conn.Recv(ctx, p))
+}
+
+func messageOf(result session.Result) (Message, error) {
 	return Message{Len: result.Len, Imm: result.Imm, HasImm: result.HasImm, IsWrite: result.IsWrite}, named("receive", result.Err)
 }
 
@@ -73,15 +83,9 @@ func (c *Conn) Recv(ctx context.Context, p []byte) (Message, error) {
 // After an error, any part of it may have been written.
 func (c *Conn) Write(ctx context.Context, dst work.Remote, p []byte) error {
 	if trace.IsEnabled() {
-		return c.writeTraced(ctx, dst, p)
+		defer trace.StartRegion(ctx, "qp.Write").End()
 	}
-	return named("write", c.conn.Write(ctx, dst, p))
-}
-
-// writeTraced keeps the cost of a defer out of the quickest operation.
-func (c *Conn) writeTraced(ctx context.Context, dst work.Remote, p []byte) error {
-	defer trace.StartRegion(ctx, "qp.Write").End()
-	return named("write", c.conn.Write(ctx, dst, p))
+	return named("write", c.conn.Transfer(ctx, work.OpWrite, dst, p, 0))
 }
 
 // WriteImm is Write after which the peer's Recv gets a message with imm.
@@ -121,8 +125,8 @@ func (c *Conn) CompareSwap(ctx context.Context, at work.Remote, compare, swap ui
 
 // Do posts requests in order, with one doorbell if they fit the queue, and waits for
 // them all. If one is malformed, none is posted. Each may have 4 SGEs or 88 inline
-// bytes. IDs and the Unsignaled flag are ignored. Cancelling it once the first is posted
-// ends the connection, even if the rest wait for room.
+// bytes. IDs and the Unsignaled flag are ignored. If any has an SGE, cancelling Do once the first
+// is posted ends the connection. Start has a wait that can be cancelled freely.
 func (c *Conn) Do(ctx context.Context, reqs ...work.Send) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.Do").End()

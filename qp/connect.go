@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"sync"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -17,7 +17,7 @@ import (
 // When it returns, data has crossed the RDMA path both ways. A port without a listener gives
 // syscall.ECONNREFUSED, and a listener's refusal a *RejectError.
 func Dial(ctx context.Context, addr string, config Config) (*Conn, error) {
-	return wrap(engine.Dial(ctx, addr, config.engine()))
+	return wrap(session.Dial(ctx, addr, config.session()))
 }
 
 // Handshake connects to the peer at the other end of stream, which calls it too.
@@ -25,25 +25,25 @@ func Dial(ctx context.Context, addr string, config Config) (*Conn, error) {
 // It needs no connection manager, and over TLS it authenticates the peer. The stream
 // stays the caller's, without deadlines, and is not needed afterwards.
 func Handshake(ctx context.Context, stream net.Conn, config Config) (*Conn, error) {
-	return wrap(engine.Handshake(ctx, stream, config.engine()))
+	return wrap(session.Handshake(ctx, stream, config.session()))
 }
 
 // Loopback returns a connection whose peer is itself.
 func Loopback(config Config) (*Conn, error) {
-	conn, err := engine.Loopback(config.engine())
+	conn, err := session.Loopback(config.session())
 	return wrap(conn, named("make a loopback connection", err))
 }
 
 // A Listener accepts connections. A slow or broken handshake affects no other. It holds up to
 // Config.Backlog connections that are in their handshake or wait for Accept. The Dial of the latter has returned.
 type Listener struct {
-	listener *engine.Listener
+	listener *session.Listener
 }
 
 // Listen listens at "host:port". An empty host stands for every address, and port 0 for a free one.
 // On an address without RDMA, it takes that TCP port to meet its dialers.
 func Listen(addr string, config Config) (*Listener, error) {
-	listener, err := engine.Listen(addr, config.engine())
+	listener, err := session.Listen(addr, config.session())
 	if err != nil {
 		return nil, err
 	}
@@ -56,7 +56,7 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 	if err != nil {
 		return nil, fmt.Errorf("accept on %v: %w", l.Addr(), err)
 	}
-	return &Conn{conn}, nil
+	return newConn(conn), nil
 }
 
 // Addr returns the address that is listened on.
@@ -73,15 +73,15 @@ func (l *Listener) Close() error { return l.listener.Close() }
 // connection if that is too small. Shutdown tells the peer nothing.
 type Pending struct {
 	mu        sync.Mutex
-	conn      *engine.Conn
+	conn      *session.Conn
 	connected bool
 }
 
 // Prepare creates a queue pair, with its receive buffers posted.
 func Prepare(config Config) (*Pending, error) {
-	foreign := config.engine()
+	foreign := config.session()
 	foreign.Foreign, foreign.OwnBuffers = true, true
-	conn, err := engine.Prepare(foreign)
+	conn, err := session.Prepare(foreign)
 	if err != nil {
 		return nil, named("prepare a connection", err)
 	}
@@ -106,7 +106,7 @@ func (p *Pending) Connect(remote uverbs.Endpoint, config uverbs.ConnectConfig) (
 		return nil, err
 	}
 	p.connected = true
-	return &Conn{p.conn}, nil
+	return newConn(p.conn), nil
 }
 
 // Close releases the queue pair, unless Connect has turned it into a Conn. So it is safe to defer.

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -13,11 +13,14 @@ import (
 var (
 	// ErrPeerClosed means that the peer called Close. A side with DirectRecv or from
 	// Prepare is not told so, and gets the error that a dead peer would cause.
-	ErrPeerClosed = engine.ErrPeerClosed
-	// ErrInterrupted means that the connection ended because another call was cancelled after it was posted.
-	ErrInterrupted = engine.ErrInterrupted
+	ErrPeerClosed = session.ErrPeerClosed
+	// ErrInterrupted means that the connection ended because another call was cancelled while the device had its memory.
+	ErrInterrupted = session.ErrInterrupted
+	// ErrMayComplete accompanies a context's error if the operation was posted, and only the wait for it
+	// was given up. The connection goes on, and the message, write or atomic may still take effect at the peer.
+	ErrMayComplete = session.ErrMayComplete
 	// ErrProtocol means that the peer is not a matching pureverbs program, or sent what none would.
-	ErrProtocol = engine.ErrProtocol
+	ErrProtocol = session.ErrProtocol
 )
 
 // A RejectError is the peer's refusal of a connection. It matches uverbs.ErrRejected.
@@ -32,7 +35,7 @@ type RejectError struct {
 // Error returns the whole story, with the reason quoted.
 func (e *RejectError) Error() string {
 	if e.text == "" {
-		return (&engine.RejectError{Reason: e.Reason}).Error()
+		return (&session.RejectError{Reason: e.Reason}).Error()
 	}
 	return e.text
 }
@@ -55,12 +58,12 @@ func withName(op string, err error) error {
 	return fmt.Errorf("%s: %w", op, err)
 }
 
-func wrap(conn *engine.Conn, err error) (*Conn, error) {
-	if rejected, is := errors.AsType[*engine.RejectError](err); is {
+func wrap(conn *session.Conn, err error) (*Conn, error) {
+	if rejected, is := errors.AsType[*session.RejectError](err); is {
 		return nil, &RejectError{Reason: rejected.Reason, text: err.Error()}
 	}
 	if err != nil {
 		return nil, err
 	}
-	return &Conn{conn}, nil
+	return newConn(conn), nil
 }

@@ -15,17 +15,20 @@ import (
 // atomic goes through the device even for this member's own words, because
 // the device's atomics are not atomic against the CPU's.
 func (l *lane) atomic(ctx context.Context, op work.Op, rank int, word Block, operand, compare uint64) (uint64, error) {
-	l.heap.inUse.RLock()
-	defer l.heap.inUse.RUnlock()
+	l.inUse.RLock()
+	defer l.inUse.RUnlock()
 	if err := l.heap.checkWord(word); err != nil {
 		return 0, err
 	}
-	conn, remote, err := l.target(rank, word, wordSize)
+	to, remote, err := l.target(rank, word, wordSize)
 	if err != nil {
 		return 0, err
 	}
-	old, err := conn.Atomic(ctx, op, remote, operand, compare)
-	return old, l.blame(rank, err)
+	old, err := to.conn.Atomic(ctx, op, remote, operand, compare)
+	if err != nil {
+		return 0, l.blame(to, err)
+	}
+	return old, nil
 }
 
 // update builds the atomics that devices lack from compare-swap, whose failure supplies the next guess.

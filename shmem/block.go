@@ -72,6 +72,11 @@ func AsBytes[T Number](numbers []T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(numbers))), len(numbers)*sizeOf[T]())
 }
 
+// holds reports whether checkBlock would return nil.
+func (h *heap) holds(b Block) bool {
+	return b.heap == h && !b.allocation.freed.Load() && !h.closed.Load()
+}
+
 func (h *heap) checkBlock(b Block) error {
 	switch {
 	case h.closed.Load():

@@ -11,7 +11,7 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A watched context reports when a call first looks at its end beyond taking its turn.
+// A watched context reports when a call first parks on it.
 type watched struct {
 	context.Context
 	looks   int
@@ -19,7 +19,8 @@ type watched struct {
 }
 
 func (w *watched) Done() <-chan struct{} {
-	if w.looks++; w.looks == 2 {
+	w.looks++
+	if w.looks == 1 {
 		close(w.waiting)
 	}
 	return nil

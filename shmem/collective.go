@@ -9,7 +9,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/mesh"
 	"github.com/pureverbs/pureverbs/work"
@@ -50,7 +50,7 @@ func sameCall(team *mesh.Team, offers [][]byte, size int) error {
 	ranks := team.Ranks()
 	for i, offer := range offers {
 		if len(offer) > 0 && offer[0] != wireVersion {
-			return fault.Explain(engine.ErrProtocol, "rank %d speaks version %d of the heap's protocol, and this member version %d; upgrade the older", ranks[i], offer[0], wireVersion)
+			return fault.Explain(session.ErrProtocol, "rank %d speaks version %d of the heap's protocol, and this member version %d; upgrade the older", ranks[i], offer[0], wireVersion)
 		}
 	}
 	for i, offer := range offers {
@@ -62,18 +62,11 @@ func sameCall(team *mesh.Team, offers [][]byte, size int) error {
 }
 
 // inTurn runs a collective, once this member's non-blocking transfers on all lanes have completed.
-func (h *heap) inTurn(ctx context.Context, name string, run func() error) (err error) {
-	select {
-	case h.turn <- struct{}{}:
+func (h *heap) inTurn(ctx context.Context, name string, run func() error) error {
+	err := h.takeTurn(ctx)
+	if err == nil {
 		defer func() { <-h.turn }()
-		if err = h.broken; h.closed.Load() {
-			err = errClosed
-		}
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
-	for i := 0; i < len(h.views) && err == nil; i++ {
-		err = cmp.Or(h.team.Err(), h.views[i].lane.quiet(ctx))
+		err = h.quietAll(ctx)
 	}
 	if err == nil {
 		err = run()
@@ -84,26 +77,36 @@ func (h *heap) inTurn(ctx context.Context, name string, run func() error) (err e
 	return nil
 }
 
-// await runs a wait for other members, which Close ends. Transfers are left to
-// finish, since cancelling one would fail the group.
-func (h *heap) await(ctx context.Context, wait func(context.Context) error) error {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	defer context.AfterFunc(h.life, func() { cancel(errClosed) })()
-	err := wait(ctx)
-	if err != nil && errors.Is(context.Cause(ctx), errClosed) {
+func (h *heap) takeTurn(ctx context.Context) error {
+	select {
+	case h.turn <- struct{}{}: // which costs far less than the select below
+		return nil
+	default:
+	}
+	select {
+	case h.turn <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (h *heap) quietAll(ctx context.Context) error {
+	if h.closed.Load() {
 		return errClosed
+	}
+	err := h.broken
+	for i := 0; i < len(h.views) && err == nil; i++ {
+		if err = h.views[i].lane.quiet(ctx); err != nil {
+			err = cmp.Or(h.team.Err(), err)
+		}
 	}
 	return err
 }
 
 // agree returns each member's data once all have made the same call. If ctx ends first, the same call can be repeated.
 func (h *heap) agree(ctx context.Context, c call, data []byte) ([][]byte, error) {
-	var offers [][]byte
-	err := h.await(ctx, func(ctx context.Context) (err error) {
-		offers, err = h.team.Gather(ctx, append(c.bytes(), data...))
-		return err
-	})
+	offers, err := h.team.Gather(ctx, append(c.bytes(), data...))
 	if err == nil {
 		err = sameCall(h.team, offers, callSize)
 	}
@@ -173,7 +176,7 @@ func (h *Heap) Free(ctx context.Context, block Block) error {
 // Barrier returns once every member has called it, and all the transfers that they started
 // before, on any lane, have completed. If ctx ends first, the next call goes on with the same barrier.
 func (h *Heap) Barrier(ctx context.Context) error {
-	return h.heap.inTurn(ctx, "barrier", func() error { return h.heap.await(ctx, h.heap.team.Barrier) })
+	return h.heap.inTurn(ctx, "barrier", func() error { return h.heap.team.Barrier(ctx) })
 }
 
 // Broadcast copies the root's block to the same block of every other member.
@@ -211,11 +214,7 @@ func (l *lane) relayDownTree(ctx context.Context, rootIndex int, block Block) er
 	for holders := 1; holders < n; holders *= 2 {
 		switch {
 		case place >= holders && place < 2*holders:
-			err := h.await(ctx, func(ctx context.Context) error {
-				_, err := h.team.Receive(ctx, ranks[(place-holders+rootIndex)%n])
-				return err
-			})
-			if err != nil {
+			if _, err := h.team.Receive(ctx, ranks[(place-holders+rootIndex)%n]); err != nil {
 				return err
 			}
 		case place < holders && place+holders < n:

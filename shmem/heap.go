@@ -6,8 +6,9 @@
 // New, Alloc, Free, Barrier, Broadcast and AllReduce are collective: all members call
 // them in the same order, with the same arguments. Every method is safe for concurrent use.
 //
-// A member that fails makes the others' calls return a *group.MemberError. Cancelling
-// a transfer or an atomic that the device has begun ends its lane, and so counts as a failure.
+// A member that fails makes the others' calls return a *group.MemberError. Cancelling a
+// transfer of registered memory that the device has begun ends its lane, and so counts as a failure. Any other
+// transfer or atomic that has begun goes on as a non-blocking one, and its error matches [ErrMayComplete].
 package shmem
 
 import (
@@ -21,7 +22,7 @@ import (
 	"sync/atomic"
 
 	"github.com/pureverbs/pureverbs/group"
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/mesh"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -37,31 +38,22 @@ type Heap struct {
 // heap is what the views through all lanes share.
 type heap struct {
 	rank    int
-	domain  *engine.Domain
 	team    *mesh.Team
 	region  *uverbs.MR
-	remotes map[int]work.Remote
-	copies  *engine.Pool // for non-blocking transfers of plain memory
 	views   []*Heap
 	closed  atomic.Bool
 	closing func() error
-	life    context.Context // ends with Close
-	endLife context.CancelFunc
-	// inUse is read-locked by a call that hands requests to the device. One whose
-	// memory Close had withdrawn would fail its lane, and with it the group.
-	inUse sync.RWMutex
 
 	turn      chan struct{} // held during a collective; it guards the rest
 	allocator allocator
 	broken    error
 }
 
-const (
-	copyBufferSize = 32 << 10
-	copyBuffers    = 16
-	// wireVersion starts everything that heaps say to each other.
-	wireVersion = 1
-)
+// wireVersion starts everything that heaps say to each other.
+const wireVersion = 1
+
+// ErrMayComplete accompanies a context's error if only the wait for a transfer or an atomic was given up. Quiet waits for it.
+var ErrMayComplete = session.ErrMayComplete
 
 var errClosed = fault.Explain(uverbs.ErrClosed, "the heap is closed")
 
@@ -94,41 +86,40 @@ func newHeap(ctx context.Context, g *group.Group, size int) (*heap, error) {
 		team.Release()
 		return nil, err
 	}
-	h := &heap{rank: m.Rank(), domain: m.Domain(), team: team, turn: make(chan struct{}, 1), allocator: newAllocator(size)}
-	h.copies, h.closing = h.domain.NewPool(copyBufferSize, copyBuffers), sync.OnceValue(h.close)
-	h.life, h.endLife = context.WithCancel(context.Background())
-	for number := range m.Lanes() {
-		h.views = append(h.views, &Heap{heap: h, lane: newLane(h, number)})
-	}
-	if err := h.exchangeRegions(ctx, size); err != nil {
+	h := &heap{rank: m.Rank(), team: team, turn: make(chan struct{}, 1), allocator: newAllocator(size)}
+	h.closing = sync.OnceValue(h.close)
+	remotes, err := h.exchangeRegions(ctx, m.Domain().PD(), size)
+	if err != nil {
 		return nil, errors.Join(err, h.closing())
+	}
+	for number := range m.Lanes() {
+		h.views = append(h.views, &Heap{heap: h, lane: newLane(h, number, remotes)})
 	}
 	return h, nil
 }
 
 // exchangeRegions takes part even if this member has no memory, so that the others learn of it.
-func (h *heap) exchangeRegions(ctx context.Context, size int) error {
+func (h *heap) exchangeRegions(ctx context.Context, pd *uverbs.PD, size int) ([]work.Remote, error) {
 	var mine []byte
-	region, allocErr := h.domain.PD().Alloc(size, uverbs.RemoteRead|uverbs.RemoteWrite|uverbs.RemoteAtomic)
-	if h.region = region; allocErr == nil {
+	region, allocErr := pd.Alloc(size, uverbs.RemoteRead|uverbs.RemoteWrite|uverbs.RemoteAtomic)
+	if allocErr == nil {
+		h.region = region
 		mine, _ = region.Remote().MarshalBinary() // which never fails
 	}
 	offers, err := h.team.Gather(ctx, mine)
 	if err := cmp.Or(allocErr, err); err != nil {
-		return err
+		return nil, err
 	}
-	h.remotes = make(map[int]work.Remote, len(offers))
+	remotes := make([]work.Remote, len(offers))
 	for i, rank := range h.team.Ranks() {
 		if len(offers[i]) == 0 {
-			return &group.MemberError{Rank: rank, Err: errors.New("it could not allocate its heap; see its own error")}
+			return nil, &group.MemberError{Rank: rank, Err: errors.New("it could not allocate its heap; see its own error")}
 		}
-		var remote work.Remote
-		if remote.UnmarshalBinary(offers[i]) != nil || remote.Len != uint64(size) {
-			return h.team.Expel(rank, mesh.Violation("it offers no region of %d bytes", size))
+		if remotes[i].UnmarshalBinary(offers[i]) != nil || remotes[i].Len != uint64(size) {
+			return nil, h.team.Expel(rank, mesh.Violation("it offers no region of %d bytes", size))
 		}
-		h.remotes[rank] = remote
 	}
-	return nil
+	return remotes, nil
 }
 
 // Rank returns this member's rank.
@@ -152,17 +143,14 @@ func (h *Heap) Close() error { return h.heap.closing() }
 
 func (h *heap) close() error {
 	h.closed.Store(true)
-	h.endLife()
+	h.team.EndWaits(errClosed) // transfers are left to finish, since cancelling one could fail the group
 	h.turn <- struct{}{}
 	defer func() { <-h.turn }()
-	h.inUse.Lock()
-	defer h.inUse.Unlock()
 	var err error
 	for _, view := range h.views {
 		err = cmp.Or(err, view.lane.finish())
 	}
 	h.team.Release()
-	err = errors.Join(err, h.copies.Close())
 	if h.region != nil {
 		err = errors.Join(err, h.region.Close())
 	}
@@ -174,5 +162,9 @@ func wrap(err error, op string, rank int) error {
 	if err == nil {
 		return nil
 	}
+	return atRank(err, op, rank)
+}
+
+func atRank(err error, op string, rank int) error {
 	return fmt.Errorf("%s at rank %d: %w", op, rank, err)
 }

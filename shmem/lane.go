@@ -3,169 +3,171 @@ package shmem
 import (
 	"cmp"
 	"context"
+	"errors"
+	"slices"
 	"sync"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"golang.org/x/sys/cpu"
+
+	"github.com/pureverbs/pureverbs/internal/engine/sendq"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
-	"github.com/pureverbs/pureverbs/internal/fifo"
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A lane tracks the non-blocking transfers on one connection to each member.
+// A lane is one connection to each member. Lanes share no lock.
 type lane struct {
-	heap   *heap
-	number int
+	heap  *heap
+	paths []path // by ascending rank
+	// inUse is read-locked by a call that hands requests to the device. One whose
+	// memory Close had withdrawn would fail its lane, and with it the group.
+	inUse sync.RWMutex
 
-	mu sync.Mutex
-	// pending counts transfers by epoch, from firstEpoch on. A Quiet starts a new
-	// epoch, so that it does not wait for what other goroutines start meanwhile.
-	pending    fifo.Queue[int]
-	firstEpoch uint64
-	drained    engine.Cond
-	err        error
-	reported   bool // whether a call has returned err
+	mu       sync.Mutex
+	unquiet  []*path // those with a transfer that no Quiet has seen end
+	err      error
+	reported bool // whether a call has returned err
+
+	_ cpu.CacheLinePad
 }
 
-func newLane(h *heap, number int) *lane {
-	l := &lane{heap: h, number: number}
-	l.pending.Push(0)
+// A path is a lane's way to one member's heap.
+type path struct {
+	rank   int
+	conn   *session.Conn
+	remote work.Remote
+	// last is the ticket of the newest non-blocking transfer, or 0 if the path is quiet. The lane's lock guards it.
+	last sendq.Ticket
+}
+
+func newLane(h *heap, number int, remotes []work.Remote) *lane {
+	l := &lane{heap: h}
+	for i, rank := range h.team.Ranks() {
+		l.paths = append(l.paths, path{rank: rank, conn: h.team.Lane(rank, number), remote: remotes[i]})
+	}
 	return l
 }
 
-// target returns the way to the first length bytes of a member's block.
-func (l *lane) target(rank int, b Block, length int) (*engine.Conn, work.Remote, error) {
-	h := l.heap
-	if err := h.checkBlock(b); err != nil {
-		return nil, work.Remote{}, err
+// target returns the way to a member, and the first length bytes of its block.
+func (l *lane) target(rank int, b Block, length int) (*path, work.Remote, error) {
+	index := rank - l.paths[0].rank // unless the ranks have gaps
+	if !l.heap.holds(b) || length > b.size || uint(index) >= uint(len(l.paths)) || l.paths[index].rank != rank {
+		var err error
+		if index, err = l.search(rank, b, length); err != nil {
+			return nil, work.Remote{}, err
+		}
 	}
-	remote, isMember := h.remotes[rank]
-	if !isMember {
-		return nil, work.Remote{}, fault.Invalid("that is not one of the heap's members")
-	}
-	if length > b.size {
-		return nil, work.Remote{}, fault.Invalid("%d bytes do not fit the block of %d", length, b.size)
-	}
-	return h.team.Lane(rank, l.number), remote.Slice(b.offset, b.offset+length), nil
+	to := &l.paths[index]
+	return to, work.Remote{Addr: to.remote.Addr + uint64(b.offset), Len: uint64(length), Key: to.remote.Key}, nil
 }
 
-// A piece is one request of a non-blocking transfer.
-type piece struct {
-	lane   *lane
-	rank   int
-	epoch  uint64
-	buffer *engine.Buffer // or nil
-	copyTo []byte         // for a get through the buffer
+func (l *lane) search(rank int, b Block, length int) (index int, err error) {
+	index, isMember := slices.BinarySearchFunc(l.paths, rank, func(p path, rank int) int { return cmp.Compare(p.rank, rank) })
+	err = l.heap.checkBlock(b)
+	switch {
+	case err != nil:
+	case !isMember:
+		err = fault.Invalid("that is not one of the heap's members")
+	case length > b.size:
+		err = fault.Invalid("%d bytes do not fit the block of %d", length, b.size)
+	}
+	return index, err
 }
 
-var pieces = sync.Pool{New: func() any { return new(piece) }}
-
-// longestRequest is below every device's limit.
-const longestRequest = 8 << 20
-
-// start submits a transfer, and waits only for room and buffers.
-func (l *lane) start(ctx context.Context, op work.Op, rank int, b Block, p []byte) error {
-	l.heap.inUse.RLock()
-	defer l.heap.inUse.RUnlock()
-	conn, remote, err := l.target(rank, b, len(p))
-	for offset := 0; offset < len(p) && err == nil; {
-		var n int
-		n, err = l.startPiece(ctx, conn, op, rank, remote.Slice(offset, len(p)), p[offset:min(offset+min(longestRequest, conn.MaxRequest(op)), len(p))])
-		offset += n
+// transfer is a blocking put or get.
+func (l *lane) transfer(ctx context.Context, op work.Op, rank int, b Block, p []byte) error {
+	l.inUse.RLock()
+	to, remote, err := l.target(rank, b, len(p))
+	if err == nil {
+		if err = to.conn.Transfer(ctx, op, remote, p, 0); err != nil {
+			err = l.blame(to, err)
+		}
 	}
+	l.inUse.RUnlock()
 	return err
 }
 
-// startPiece submits as much of p as one request can move, and returns how much that is.
-func (l *lane) startPiece(ctx context.Context, conn *engine.Conn, op work.Op, rank int, remote work.Remote, p []byte) (int, error) {
-	h := l.heap
-	request, next := work.Send{Op: op, Remote: remote}, piece{lane: l, rank: rank}
-	var local [1]work.SGE
-	if op == work.OpWrite && len(p) <= engine.MaxInline {
-		request.Inline = p
-	} else {
-		var registered bool
-		if local[0], registered = h.domain.Locate(p, op == work.OpRead); !registered {
-			buffer, err := h.copies.Get(ctx)
-			if err != nil {
-				return 0, err
-			}
-			p = p[:min(len(p), len(buffer.Bytes))]
-			if next.buffer, local[0] = buffer, buffer.SGE(len(p)); op == work.OpRead {
-				next.copyTo = p
-			} else {
-				copy(buffer.Bytes, p)
-			}
-		}
-		request.Local = local[:]
+// blame returns what to report for the error of a blocking call. One whose wait was given up has become a non-blocking one.
+func (l *lane) blame(to *path, err error) error {
+	if errors.Is(err, session.ErrMayComplete) {
+		l.track(to, to.conn.Queue().Status().Staged)
 	}
+	return l.heap.team.Blame(to.rank, err)
+}
 
+// start submits a transfer, and waits only for room and buffers.
+func (l *lane) start(ctx context.Context, op work.Op, rank int, b Block, p []byte) error {
+	l.inUse.RLock()
+	to, remote, err := l.target(rank, b, len(p))
+	if err == nil && len(p) > 0 {
+		var last sendq.Ticket
+		last, err = to.conn.StartTransfer(ctx, op, remote, p)
+		l.track(to, last)
+		if err != nil {
+			err = l.heap.team.Blame(rank, err)
+		}
+	}
+	l.inUse.RUnlock()
+	return err
+}
+
+func (l *lane) track(to *path, last sendq.Ticket) {
 	l.mu.Lock()
-	last := l.pending.Len() - 1
-	*l.pending.At(last)++
-	next.epoch = l.firstEpoch + uint64(last)
+	if to.last == 0 && last > 0 {
+		l.unquiet = append(l.unquiet, to)
+	}
+	to.last = max(to.last, last)
 	l.mu.Unlock()
-
-	tracked := pieces.Get().(*piece)
-	*tracked = next
-	if err := conn.Submit(ctx, tracked, 0, request); err != nil {
-		tracked.end(nil)
-		return 0, h.team.Blame(rank, err)
-	}
-	return len(p), nil
 }
 
-// Complete implements engine.Completer.
-func (p *piece) Complete(_ uint64, result engine.Result) {
-	if result.Err != nil {
-		p.end(wrap(p.lane.heap.team.Blame(p.rank, result.Err), "non-blocking transfer", p.rank))
-		return
-	}
-	if p.buffer != nil {
-		copy(p.copyTo, p.buffer.Bytes)
-	}
-	p.end(nil)
-}
-
-func (p *piece) end(err error) {
-	l, epoch := p.lane, p.epoch
-	if p.buffer != nil {
-		p.buffer.Release()
-	}
-	*p = piece{}
-	pieces.Put(p)
-
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.err = cmp.Or(l.err, err)
-	*l.pending.At(int(epoch - l.firstEpoch))--
-	l.dropDrainedEpochs()
-}
-
-func (l *lane) dropDrainedEpochs() {
-	for l.pending.Len() > 1 && *l.pending.At(0) == 0 {
-		l.pending.Pop()
-		l.firstEpoch++
-		l.drained.Broadcast()
-	}
-}
-
+// quiet does not wait for what other goroutines start meanwhile.
 func (l *lane) quiet(ctx context.Context) error {
+	type mark struct {
+		*path
+		ticket sendq.Ticket
+	}
+	marks := make([]mark, 0, 16)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if *l.pending.At(l.pending.Len() - 1) > 0 {
-		l.pending.Push(0)
+	for _, to := range l.unquiet {
+		marks = append(marks, mark{to, to.last})
 	}
-	for end := l.firstEpoch + uint64(l.pending.Len()-1); l.firstEpoch < end; {
-		if err := l.drained.Wait(ctx, l.heap.domain, &l.mu); err != nil {
-			return err
+	var cancelled error
+	for i := 0; i < len(marks) && cancelled == nil; i++ {
+		cancelled = l.await(ctx, marks[i].path, marks[i].ticket)
+	}
+	if cancelled != nil {
+		return cancelled
+	}
+	for _, m := range marks {
+		if m.last == m.ticket {
+			m.last = 0
 		}
 	}
+	l.unquiet = slices.DeleteFunc(l.unquiet, func(to *path) bool { return to.last == 0 })
 	l.reported = l.err != nil
 	return l.err
 }
 
-// finish waits for every transfer, and returns a failure that no call has reported.
+// await lets go of mu while it waits for a ticket. It keeps a failure for quiet, and returns only ctx's error.
+func (l *lane) await(ctx context.Context, to *path, ticket sendq.Ticket) error {
+	l.mu.Unlock()
+	pending, err := to.conn.Queue().Wait(ctx, sendq.Await(ticket))
+	if err != nil && pending.IsOver() {
+		err = wrap(l.heap.team.Blame(to.rank, err), "non-blocking transfer", to.rank)
+	}
+	l.mu.Lock()
+	if !pending.IsOver() {
+		return err
+	}
+	l.err = cmp.Or(l.err, err)
+	return nil
+}
+
+// finish waits for every call and transfer, once the heap is closed. It returns a failure that no call has reported.
 func (l *lane) finish() error {
+	l.inUse.Lock()
+	defer l.inUse.Unlock()
 	l.mu.Lock()
 	reported := l.reported
 	l.mu.Unlock()

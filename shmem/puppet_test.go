@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/group"
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/mesh"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
@@ -152,7 +152,7 @@ func TestHeapOfAnotherVersion(t *testing.T) {
 	}()
 	_, err := shmem.New(p.ctx, g, puppetHeap)
 	expect.OK(t, <-said)
-	if !errors.Is(err, engine.ErrProtocol) || !strings.Contains(err.Error(), "rank 1 speaks version 2") {
+	if !errors.Is(err, session.ErrProtocol) || !strings.Contains(err.Error(), "rank 1 speaks version 2") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -124,5 +124,5 @@ func reduceByShares[T Number](ctx context.Context, l *lane, block Block, reducti
 	if err := l.quiet(ctx); err != nil {
 		return err
 	}
-	return h.await(ctx, h.team.Barrier)
+	return h.team.Barrier(ctx)
 }

@@ -19,23 +19,6 @@ func (h *Heap) Get(ctx context.Context, rank int, src Block, dst []byte) error {
 	return wrap(h.lane.transfer(ctx, work.OpRead, rank, src, dst), "get", rank)
 }
 
-func (l *lane) transfer(ctx context.Context, op work.Op, rank int, b Block, p []byte) error {
-	l.heap.inUse.RLock()
-	defer l.heap.inUse.RUnlock()
-	conn, remote, err := l.target(rank, b, len(p))
-	if err != nil {
-		return err
-	}
-	return l.blame(rank, conn.Transfer(ctx, op, remote, p, 0))
-}
-
-func (l *lane) blame(rank int, err error) error {
-	if err == nil {
-		return nil
-	}
-	return l.heap.team.Blame(rank, err)
-}
-
 // StartPut is Put that waits only for room. src must not change until Quiet, even after an error.
 func (h *Heap) StartPut(ctx context.Context, rank int, dst Block, src []byte) error {
 	return wrap(h.lane.start(ctx, work.OpWrite, rank, dst, src), "start a put", rank)

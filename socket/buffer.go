@@ -23,7 +23,7 @@ func (s *Sender) Buffer(ctx context.Context) (*Buffer, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for len(s.free) == 0 && s.err == nil {
-		if err := s.freed.Wait(ctx, s.domain, &s.mu); err != nil {
+		if err := s.freed.Wait(ctx, s.set, &s.mu); err != nil {
 			return nil, err
 		}
 	}
@@ -32,9 +32,7 @@ func (s *Sender) Buffer(ctx context.Context) (*Buffer, error) {
 
 // TryBuffer is Buffer that returns ErrNoRoom in place of waiting.
 func (s *Sender) TryBuffer() (*Buffer, error) {
-	if s.domain != nil {
-		s.domain.Poll()
-	}
+	s.set.Poll()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.takeBuffer()

@@ -8,7 +8,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -65,7 +65,7 @@ const (
 
 // complete checks the config and fills in its defaults.
 func (c Config) complete() (Config, error) {
-	errs := []error{engine.Config{QP: c.QP, Backlog: c.Backlog}.Check()}
+	errs := []error{session.Config{QP: c.QP, Backlog: c.Backlog}.Check()}
 	for _, field := range []struct {
 		name                  string
 		value                 *int
@@ -91,10 +91,10 @@ func (c Config) complete() (Config, error) {
 	return c, errors.Join(errs...)
 }
 
-// engine returns the settings for a side that takes messages of up to limit bytes, and has room bytes of private data.
-func (c *Config) engine(limit, room int) engine.Config {
-	return engine.Config{
-		Protocol: engine.ProtocolMessages, Meeting: engine.MeetingIf(c.MeetOverTCP), Backlog: c.Backlog,
+// session returns the settings for a side that takes messages of up to limit bytes, and has room bytes of private data.
+func (c *Config) session(limit, room int) session.Config {
+	return session.Config{
+		Protocol: session.ProtocolMessages, Meeting: session.MeetingIf(c.MeetOverTCP), Backlog: c.Backlog,
 		Foreign: true, Device: c.Device, KeepAlive: c.KeepAlive, Spin: c.Spin, QP: c.QP, Logger: c.Logger,
 		MaxMessage: limit, UserData: greeting{c.UserData, limit}.privateData(room),
 	}

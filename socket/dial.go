@@ -10,7 +10,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -82,7 +82,7 @@ func (d *Dialer) dial(ctx context.Context, network, addr string) (*Conn, error) 
 		return nil, err
 	}
 	config, err := streamConfig(d.Device, d.BufferSize, d.KeepAlive, d.Spin, d.QP)
-	config.LocalAddr, config.Logger, config.Meeting = d.LocalAddr, d.Logger, engine.MeetingIf(d.MeetOverTCP)
+	config.LocalAddr, config.Logger, config.Meeting = d.LocalAddr, d.Logger, session.MeetingIf(d.MeetOverTCP)
 	switch {
 	case err != nil:
 		return nil, err
@@ -117,7 +117,7 @@ func (d *Dialer) dialTCP(ctx context.Context, network, addr string) (*Conn, erro
 var errLoopback = fault.Explain(uverbs.ErrNoDevice, "RDMA has no loopback interface; for RDMA within one host, dial the address of a device")
 
 // tryRDMA does not wait for the kernel to give up on a peer without a device, which takes a minute.
-func (d *Dialer) tryRDMA(ctx context.Context, addr string, config engine.Config) (*Conn, error) {
+func (d *Dialer) tryRDMA(ctx context.Context, addr string, config session.Config) (*Conn, error) {
 	delay := cmp.Or(max(d.FallbackDelay, 0), defaultFallbackDelay)
 	if end, limited := ctx.Deadline(); limited {
 		delay = min(delay, time.Until(end)/2)
@@ -128,7 +128,7 @@ func (d *Dialer) tryRDMA(ctx context.Context, addr string, config engine.Config)
 	if target, err := routing.LookUp(attempt, addr); err == nil && (target.Addrs[0].IsLoopback() || target.Addrs[0].IsUnspecified()) {
 		return nil, errLoopback
 	}
-	config.Meeting = engine.MeetNever
+	config.Meeting = session.MeetNever
 	conn, err := dialStream(attempt, addr, config)
 	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
 		err = fmt.Errorf("no answer over RDMA in %v, as from a peer without a device: %w", delay.Round(time.Millisecond), err)
@@ -136,8 +136,8 @@ func (d *Dialer) tryRDMA(ctx context.Context, addr string, config engine.Config)
 	return conn, err
 }
 
-func dialStream(ctx context.Context, addr string, config engine.Config) (*Conn, error) {
-	conn, err := engine.Dial(ctx, addr, config)
+func dialStream(ctx context.Context, addr string, config session.Config) (*Conn, error) {
+	conn, err := session.Dial(ctx, addr, config)
 	if err != nil {
 		return nil, err
 	}

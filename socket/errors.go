@@ -7,7 +7,7 @@ import (
 	"net"
 	"syscall"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -18,7 +18,7 @@ var (
 	// It is not a failure. It matches uverbs.ErrQueueFull.
 	ErrNoRoom = fault.Explain(uverbs.ErrQueueFull, "no room now: wait for earlier messages to complete")
 	// ErrProtocol means that the peer is not a matching program, or sent what none would.
-	ErrProtocol = engine.ErrProtocol
+	ErrProtocol = session.ErrProtocol
 )
 
 func protocolError(format string, args ...any) error {

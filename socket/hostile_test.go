@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/cm"
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/socket"
@@ -269,7 +269,7 @@ func TestSenderDropsAPeerThatWrites(t *testing.T) {
 	skipInShortGuest(t)
 	client, server := testbed.Pair(t)
 	ctx := testbed.Context(t)
-	listener, err := engine.Listen(anyPort(server), engine.Config{Device: server.Device, Foreign: true, MaxMessage: 64})
+	listener, err := session.Listen(anyPort(server), session.Config{Device: server.Device, Foreign: true, MaxMessage: 64})
 	expect.OK(t, err)
 	defer listener.Close()
 	s, err := socket.DialSender(ctx, "rdma", listener.Addr().String(), socket.Config{Device: client.Device, Buffers: 1})
@@ -278,7 +278,7 @@ func TestSenderDropsAPeerThatWrites(t *testing.T) {
 	peer, err := listener.Accept(ctx)
 	expect.OK(t, err)
 	defer peer.Close()
-	expect.OK(t, peer.Submit(ctx, nil, 0, work.Send{Op: work.OpWriteImm}))
+	expect.OK(t, peer.Queue().Submit(&work.Send{Op: work.OpWriteImm}, nil, 0, 0))
 	_, err = s.Recv(ctx, nil)
 	wantOpError(t, err, socket.ErrProtocol, "write with immediate")
 }

@@ -9,7 +9,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -41,10 +41,10 @@ type ListenConfig struct {
 type Listener struct {
 	network string
 	addr    *net.TCPAddr
-	config  engine.Config
+	config  session.Config
 	tcp     *net.TCPListener // or nil
 	// rdma is the first listener for RDMA, or nil. The goroutine that serves it closes it, and sets rdmaCloseErr.
-	rdma         *engine.Listener
+	rdma         *session.Listener
 	rdmaCloseErr error
 	rdmaAddrs    []string // where "auto" tries to listen for RDMA
 
@@ -104,14 +104,14 @@ func (l *Listener) open(ctx context.Context, c *ListenConfig, network, addr stri
 	if l.config, err = streamConfig(c.Device, c.BufferSize, c.KeepAlive, c.Spin, c.QP); err != nil {
 		return err
 	}
-	l.config.Logger, l.config.Backlog, l.config.Meeting = c.Logger, c.Backlog, engine.MeetingIf(c.MeetOverTCP)
-	l.config.Accept = func(_ context.Context, conn *engine.Conn) ([]byte, error) { return nil, admitStream(conn) }
+	l.config.Logger, l.config.Backlog, l.config.Meeting = c.Logger, c.Backlog, session.MeetingIf(c.MeetOverTCP)
+	l.config.Accept = func(_ context.Context, conn *session.Conn) ([]byte, error) { return nil, admitStream(conn) }
 	if err := l.config.Check(); err != nil {
 		return err
 	}
 	switch l.network {
 	case networkRDMA:
-		l.rdma, err = engine.Listen(addr, l.config)
+		l.rdma, err = session.Listen(addr, l.config)
 	case networkAuto:
 		err = l.openAuto(ctx, c, addr)
 	default:
@@ -138,7 +138,7 @@ func (l *Listener) serveRDMA() {
 	l.rdmaCloseErr = l.rdma.Close()
 }
 
-func (l *Listener) acceptUntilError(rdma *engine.Listener) error {
+func (l *Listener) acceptUntilError(rdma *session.Listener) error {
 	for {
 		conn, err := rdma.Accept(l.ctx)
 		if err != nil {

@@ -10,13 +10,13 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
 // openAuto listens for both transports on one port, or for TCP alone.
 func (l *Listener) openAuto(ctx context.Context, c *ListenConfig, addr string) (err error) {
-	l.config.Meeting = engine.MeetNever
+	l.config.Meeting = session.MeetNever
 	host, port, _ := net.SplitHostPort(strings.TrimSpace(addr)) // TCP is about to judge the address
 	for attempt := 1; ; attempt++ {
 		if l.tcp, err = listenTCP(ctx, net.ListenConfig{KeepAlive: c.KeepAlive}, c.Device, l.network, addr); err != nil {
@@ -30,7 +30,7 @@ func (l *Listener) openAuto(ctx context.Context, c *ListenConfig, addr string) (
 		}
 		// Carrying on with TCP alone would send "auto" dialers to whoever has the RDMA port.
 		err = errors.Join(err, l.tcp.Close())
-		if strings.Trim(port, "0") != "" || attempt == engine.PortAttempts {
+		if strings.Trim(port, "0") != "" || attempt == session.PortAttempts {
 			return err
 		}
 	}
@@ -49,9 +49,9 @@ func rdmaAddrs(host string, bound netip.AddrPort, device *uverbs.Device) []strin
 	return append(addrs, named) // another of the name's addresses may have RDMA
 }
 
-func (l *Listener) listenRDMA() (listener *engine.Listener, err error) {
+func (l *Listener) listenRDMA() (listener *session.Listener, err error) {
 	for _, addr := range l.rdmaAddrs {
-		if listener, err = engine.Listen(addr, l.config); !errors.Is(err, uverbs.ErrNoDevice) && !errors.Is(err, uverbs.ErrUnsupported) {
+		if listener, err = session.Listen(addr, l.config); !errors.Is(err, uverbs.ErrNoDevice) && !errors.Is(err, uverbs.ErrUnsupported) {
 			break
 		}
 	}

@@ -7,7 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
+	"github.com/pureverbs/pureverbs/internal/lease"
 )
 
 // A Kind says what a Message reports.
@@ -41,21 +42,16 @@ type Message struct {
 	// does that for a process that dies, so nil does not prove that it had finished.
 	Err error
 
-	lease  *lease
-	serial uint64
+	lease lease.Lease[session.Message]
 }
 
-// A lease is the hold of a Message on a buffer. It is reused, with the next serial number.
-type lease struct {
-	serial atomic.Uint64
-	buffer engine.Message // over TCP it has only Data
-	lent   bool           // whether the program has it, and not just the queue
-}
+var leases lease.Pool[session.Message]
 
 // Release gives the message's buffer back. It does nothing the second time, or for news of a peer.
 func (m Message) Release() {
-	if m.lease != nil && m.lease.serial.CompareAndSwap(m.serial, m.serial+1) {
-		m.From.receiver.release(m.From, m.lease)
+	if buffer, held := m.lease.End(); held {
+		m.From.receiver.lent.Add(-1)
+		m.From.release(buffer)
 	}
 }
 
@@ -65,13 +61,21 @@ type Peer struct {
 	addr     *net.TCPAddr
 	greeting greeting
 	// One of these is set.
-	rdma *engine.Conn
+	rdma *session.Conn
 	tcp  *trackedConn
 
 	replying chan struct{} // holds a token during a reply
 	replied  atomic.Bool   // over TCP: whether the kernel has taken a reply
 	ending   sync.Once
 	closeErr error
+}
+
+func (p *Peer) release(buffer session.Message) {
+	if p.rdma != nil {
+		p.rdma.Release(buffer)
+	} else {
+		p.receiver.spare <- buffer.Data
+	}
 }
 
 // Addr returns the peer's *net.TCPAddr.

@@ -6,9 +6,12 @@ import (
 	"errors"
 	"io"
 	"net"
+	"slices"
 	"sync"
+	"sync/atomic"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/reactor"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fifo"
 )
 
@@ -27,17 +30,24 @@ type Receiver struct {
 	newcomers chan struct{} // a token for each peer that Next has not announced
 	workers   sync.WaitGroup
 	closing   func() error
+	lent      atomic.Int32 // buffers that the program has
 
 	// mu is never held while calling the engine, whose deliveries take it.
 	mu       sync.Mutex
-	domain   *engine.Domain // what Next polls; nil over TCP, and while there is none
-	queue    fifo.Queue[Message]
-	readable engine.Cond
-	leases   []*lease // unused
-	lent     int      // buffers that the program has
-	err      error    // for Next, once the queue is empty
+	set      *reactor.Set // what Next polls; nil over TCP, and while there is no device
+	queue    fifo.Queue[queued]
+	readable reactor.Cond
+	err      error // for Next, once the queue is empty
 
 	lostReplies error // of the TCP peers that Close has ended
+}
+
+// A queued is what becomes a Message.
+type queued struct {
+	kind   Kind
+	from   *Peer
+	buffer session.Message // over TCP it has only Data
+	err    error
 }
 
 // maxNewcomers bounds the news that piles up while nobody calls Next.
@@ -80,37 +90,40 @@ func (r *Receiver) Addr() net.Addr { return r.addr }
 // Release each message when done with it. While the program has half of the buffers,
 // further messages are copied to the heap, so that keeping them stops no sender.
 func (r *Receiver) Next(ctx context.Context) (Message, error) {
-	m, scarce, err := r.next(ctx)
-	if scarce {
-		data := bytes.Clone(m.Data)
-		m.Release()
-		m.Data, m.lease = data, nil
+	r.mu.Lock()
+	if err := r.awaitQueued(ctx); err != nil {
+		r.mu.Unlock()
+		return Message{}, err
 	}
-	return m, err
+	a := r.queue.Pop()
+	r.mu.Unlock()
+
+	m := Message{Kind: a.kind, From: a.from, Data: slices.Clip(a.buffer.Data), Err: a.err}
+	switch {
+	case a.kind == Connected:
+		<-r.newcomers
+	case a.kind == Left:
+	case int(r.lent.Add(1)) <= r.config.Buffers/2:
+		m.lease = leases.Grant(a.buffer)
+	default:
+		r.lent.Add(-1)
+		m.Data = bytes.Clone(m.Data)
+		a.from.release(a.buffer)
+	}
+	return m, nil
 }
 
-func (r *Receiver) next(ctx context.Context) (m Message, scarce bool, err error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+// awaitQueued expects mu to be held.
+func (r *Receiver) awaitQueued(ctx context.Context) error {
 	for r.queue.Len() == 0 {
 		if r.err != nil {
-			return m, false, &net.OpError{Op: "recv", Net: r.network, Addr: r.addr, Err: r.err}
+			return &net.OpError{Op: "recv", Net: r.network, Addr: r.addr, Err: r.err}
 		}
-		if err := r.readable.Wait(ctx, r.domain, &r.mu); err != nil {
-			return m, false, err
+		if err := r.readable.Wait(ctx, r.set, &r.mu); err != nil {
+			return err
 		}
 	}
-	switch m = r.queue.Pop(); {
-	case m.Kind == Connected:
-		<-r.newcomers
-	case m.Kind == Left:
-	case r.lent >= r.config.Buffers/2:
-		return m, true, nil
-	default:
-		m.lease.lent = true
-		r.lent++
-	}
-	return m, false, nil
+	return nil
 }
 
 // awaitPlace waits until another peer may be announced, and returns false if the Receiver is closed first.
@@ -132,45 +145,21 @@ func (r *Receiver) announce(kind Kind, p *Peer, err error) {
 	if err != nil {
 		err = &net.OpError{Op: "recv", Net: r.network, Source: r.addr, Addr: p.addr, Err: err}
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.push(Message{Kind: kind, From: p, Err: err})
+	r.push(&queued{kind: kind, from: p, err: err})
 }
 
-// deliver queues a message, whose buffer comes back through release.
-func (r *Receiver) deliver(p *Peer, buffer engine.Message) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	var l *lease
-	if last := len(r.leases) - 1; last >= 0 {
-		l, r.leases = r.leases[last], r.leases[:last]
-	} else {
-		l = new(lease)
-	}
-	size := len(buffer.Data)
-	l.buffer = buffer
-	r.push(Message{From: p, Data: buffer.Data[:size:size], lease: l, serial: l.serial.Load()})
+// deliver queues a message, whose buffer comes back through the peer's release.
+func (r *Receiver) deliver(p *Peer, buffer session.Message) {
+	r.push(&queued{from: p, buffer: buffer})
 }
 
-func (r *Receiver) push(m Message) {
+func (r *Receiver) push(a *queued) {
+	r.mu.Lock()
 	if r.err != net.ErrClosed {
-		r.queue.Push(m)
+		r.queue.Push(*a)
 		r.readable.Signal()
 	}
-}
-
-func (r *Receiver) release(p *Peer, l *lease) {
-	if p.rdma != nil {
-		p.rdma.Release(l.buffer)
-	} else {
-		r.spare <- l.buffer.Data
-	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if l.lent {
-		r.lent--
-	}
-	l.lent, r.leases = false, append(r.leases, l)
+	r.mu.Unlock()
 }
 
 // fail has Next return err whenever nothing is queued.
@@ -178,7 +167,7 @@ func (r *Receiver) fail(err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if err == net.ErrClosed {
-		r.err, r.queue = err, fifo.Queue[Message]{}
+		r.err, r.queue = err, fifo.Queue[queued]{}
 	} else if r.err == nil {
 		r.err = err
 	}

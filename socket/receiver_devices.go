@@ -5,7 +5,8 @@ import (
 	"errors"
 	"sync"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/reactor"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -16,82 +17,67 @@ type receiverDevices struct {
 	keepers sync.WaitGroup
 
 	mu       sync.Mutex
-	domains  map[*uverbs.Device]*engine.Domain
+	domains  map[*uverbs.Device]*session.Domain
 	closeErr error
 }
 
-// domainFor returns the domain on Config.Device, or else on the device that engine.BorrowDevice finds.
-func (r *Receiver) domainFor(name string, open func() (*uverbs.Device, error)) (domain *engine.Domain, err error) {
+// domainFor returns the domain on Config.Device, or else on the device that session.BorrowDevice finds.
+func (r *Receiver) domainFor(name string, open func() (*uverbs.Device, error)) (domain *session.Domain, err error) {
 	d := &r.devices
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	device, giveBack := r.config.Device, func() error { return nil }
 	if device == nil {
-		if device, giveBack, err = engine.BorrowDevice(name, open); err != nil {
+		if device, giveBack, err = session.BorrowDevice(name, open); err != nil {
 			return nil, err
 		}
 	}
 	if domain = d.domains[device]; domain != nil {
 		return domain, giveBack()
 	}
-	domain, err = engine.NewDomain(device, engine.DomainConfig{
+	domain, err = session.NewDomain(device, session.DomainConfig{
 		MaxMessage: r.config.BufferSize, SharedBuffers: r.config.Buffers, CopyBuffers: replyBuffers, Spin: r.config.Spin,
 	})
 	if err != nil {
 		return nil, errors.Join(err, giveBack())
 	}
 	if d.domains == nil {
-		d.domains = map[*uverbs.Device]*engine.Domain{}
+		d.domains = map[*uverbs.Device]*session.Domain{}
 	}
 	d.domains[device] = domain
-	nextPolls := r.offerToNext(domain)
-	d.keepers.Go(func() { r.keep(domain, nextPolls, giveBack) })
+	r.pollAllDomains()
+	d.keepers.Go(func() { r.keep(domain, giveBack) })
 	return domain, nil
 }
 
-// offerToNext has Next poll a domain, unless it polls another.
-func (r *Receiver) offerToNext(domain *engine.Domain) (taken bool) {
+// pollAllDomains follows a change in the domains, whose lock is held.
+func (r *Receiver) pollAllDomains() {
+	var pollers []*reactor.Poller
+	for _, domain := range r.devices.domains {
+		pollers = append(pollers, domain.Pollers()...)
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.domain != nil {
-		return false
-	}
-	r.domain = domain
+	r.set = reactor.NewSet(pollers...)
 	r.readable.Broadcast()
-	return true
 }
 
-// keep polls a domain that Next does not. It closes the domain with the Receiver, or as
-// soon as its device is lost, because the kernel cannot remove a device that is open.
-func (r *Receiver) keep(domain *engine.Domain, nextPolls bool, giveBack func() error) {
-	ctx, cancel := context.WithCancel(r.devices.life)
-	var poller sync.WaitGroup
-	if !nextPolls {
-		poller.Go(func() { domain.PollUntil(ctx) })
+// keep closes a domain with the Receiver, or as soon as its device is lost, because the kernel cannot remove a device that is open.
+func (r *Receiver) keep(domain *session.Domain, giveBack func() error) {
+	d, device := &r.devices, domain.Device()
+	for range device.Events(d.life) { // only their end matters
 	}
-	device := domain.Device()
-	for range device.Events(ctx) { // only their end matters
-	}
-	cancel()
-	poller.Wait()
-
 	_, lost := device.Attr()
 	if lost != nil {
 		warn(r.config.Logger, "a device no longer serves senders", r.addr.String(), lost)
 		domain.Fail(lost)
 	}
-	r.mu.Lock()
-	if r.domain == domain {
-		r.domain = nil
-		r.readable.Broadcast()
-	}
-	r.mu.Unlock()
 	err := errors.Join(domain.Close(), giveBack())
 
-	d := &r.devices
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	delete(d.domains, device)
+	r.pollAllDomains()
 	if lost == nil {
 		d.closeErr = errors.Join(d.closeErr, err)
 	}

@@ -6,7 +6,7 @@ import (
 	"net"
 
 	"github.com/pureverbs/pureverbs/cm"
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -14,19 +14,19 @@ import (
 const (
 	// A peer has one reply under way, and the engine's own requests.
 	replyPlaces = 1 + sparePlaces
-	// replyBuffers are registered as they are needed. There are so many that peers who take no replies hold up no other.
-	replyBuffers = 4096
+	// replyBuffers are registered as they are needed. Those of peers who take no replies come on top.
+	replyBuffers = 32
 )
 
 func (r *Receiver) listenRDMA(addr string) error {
-	config := r.config.engine(r.config.BufferSize, cm.MaxRejectData)
+	config := r.config.session(r.config.BufferSize, cm.MaxRejectData)
 	config.SendDepth, config.MaxSendSGE = replyPlaces, 1
-	config.DomainFor = func(deviceName string) (*engine.Domain, error) { return r.domainFor(deviceName, nil) }
+	config.DomainFor = func(deviceName string) (*session.Domain, error) { return r.domainFor(deviceName, nil) }
 	config.IsOurs = func(peerData []byte) bool {
 		g, err := parsePrivateData(peerData)
 		return err == nil && g.limit != noLimitSaid
 	}
-	listener, err := engine.Listen(addr, config)
+	listener, err := session.Listen(addr, config)
 	if err != nil {
 		return err
 	}
@@ -41,7 +41,7 @@ func (r *Receiver) listenRDMA(addr string) error {
 	return nil
 }
 
-func (r *Receiver) acceptRDMA(listener *engine.Listener) {
+func (r *Receiver) acceptRDMA(listener *session.Listener) {
 	for r.awaitPlace() {
 		conn, err := listener.Accept(r.ctx)
 		if err != nil {
@@ -60,13 +60,6 @@ func (r *Receiver) acceptRDMA(listener *engine.Listener) {
 			conn.Fail(err)
 		}
 		conn.Handle(handler)
-		r.workers.Go(func() {
-			select {
-			case <-conn.Done():
-				_ = p.Close() // Left has the connection's error
-			case <-r.ctx.Done(): // closing the domain closes it
-			}
-		})
 	}
 }
 
@@ -76,7 +69,7 @@ type rdmaPeer struct {
 	refused error
 }
 
-func (p *rdmaPeer) Message(conn *engine.Conn, m engine.Message) {
+func (p *rdmaPeer) Message(conn *session.Conn, m session.Message) {
 	if m.IsWrite && p.refused == nil {
 		p.refused = errNotASend
 		conn.Fail(p.refused)
@@ -88,7 +81,7 @@ func (p *rdmaPeer) Message(conn *engine.Conn, m engine.Message) {
 	p.receiver.deliver(p.Peer, m)
 }
 
-func (p *rdmaPeer) Ended(_ *engine.Conn, err error) {
+func (p *rdmaPeer) Ended(_ *session.Conn, err error) {
 	switch {
 	case p.refused != nil:
 		err = p.refused
@@ -96,6 +89,7 @@ func (p *rdmaPeer) Ended(_ *engine.Conn, err error) {
 		err = nil
 	}
 	p.receiver.announce(Left, p.Peer, err)
+	go func() { _ = p.Close() }() // which waits for this call to return; Left has the connection's error
 }
 
 func (p *Peer) replyRDMA(ctx context.Context, message []byte) error {

@@ -10,7 +10,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 )
 
 // acceptPause follows a failed accept, which mostly means that descriptors have run out.
@@ -81,7 +81,7 @@ func (r *Receiver) receiveTCP(p *Peer, frames *frameReader) (err error) {
 		}
 		select {
 		case spare := <-r.spare:
-			r.deliver(p, engine.Message{Data: buffer})
+			r.deliver(p, session.Message{Data: buffer})
 			buffer = spare
 		case <-r.ctx.Done():
 			return net.ErrClosed

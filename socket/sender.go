@@ -6,7 +6,8 @@ import (
 	"net"
 	"sync"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/reactor"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/fifo"
 )
@@ -21,15 +22,15 @@ type Sender struct {
 	// One of these is set. Behind an interface, the arguments of Send would be allocated.
 	rdma *rdmaSender
 	tcp  *tcpSender
-	// domain is what waiters poll; nil over TCP.
-	domain  *engine.Domain
+	// set is what waiters poll; nil over TCP.
+	set     *reactor.Set
 	closing func() error
 
 	// mu is never held while calling a transport, whose completions take it.
 	mu      sync.Mutex
 	free    []*Buffer
 	results fifo.Queue[Result]
-	replies fifo.Queue[engine.Message]
+	replies fifo.Queue[session.Message]
 	keys    int   // between Send and Completed
 	pending int   // messages that a transport has
 	lost    bool  // whether any message has failed
@@ -37,7 +38,7 @@ type Sender struct {
 	err     error // why no more can be sent: that, or Close if it came first
 	ended   bool  // whether the transport has
 
-	freed, completed, replied, drained engine.Cond
+	freed, completed, replied, drained reactor.Cond
 }
 
 // A Result is the fate of a message that was given to Send.
@@ -242,7 +243,7 @@ func (s *Sender) Completed(ctx context.Context, results []Result) (int, error) {
 		if s.err != nil && s.keys == 0 {
 			return 0, s.opError("send", s.err)
 		}
-		if err := s.completed.Wait(ctx, s.domain, &s.mu); err != nil {
+		if err := s.completed.Wait(ctx, s.set, &s.mu); err != nil {
 			return 0, err
 		}
 	}
@@ -269,7 +270,7 @@ func (s *Sender) awaitPending(ctx context.Context) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for s.pending > 0 {
-		if err := s.drained.Wait(ctx, s.domain, &s.mu); err != nil {
+		if err := s.drained.Wait(ctx, s.set, &s.mu); err != nil {
 			return err
 		}
 	}

@@ -8,7 +8,8 @@ import (
 	"syscall"
 
 	"github.com/pureverbs/pureverbs/cm"
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/handshake"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -18,7 +19,7 @@ import (
 // An rdmaSender is a Sender's transport, its connection's Handler and the Completer of its keys.
 type rdmaSender struct {
 	sender *Sender
-	conn   *engine.Conn
+	conn   *session.Conn
 }
 
 const (
@@ -29,14 +30,14 @@ const (
 )
 
 func (s *Sender) dialRDMA(ctx context.Context, addr string) error {
-	config := s.config.engine(s.config.MaxReply, cm.MaxConnectData)
+	config := s.config.session(s.config.MaxReply, cm.MaxConnectData)
 	config.LocalAddr, config.RecvDepth = s.config.LocalAddr, replyDepth
 	config.SendDepth, config.MaxSendSGE = s.config.SendDepth+s.config.Buffers+sparePlaces, s.config.MaxParts
-	conn, err := engine.Dial(ctx, addr, config)
+	conn, err := session.Dial(ctx, addr, config)
 	if err != nil {
 		return explainDial(s.config.inOwnTerms(err))
 	}
-	s.rdma, s.domain = &rdmaSender{sender: s, conn: conn}, conn.Domain()
+	s.rdma, s.set = &rdmaSender{sender: s, conn: conn}, conn.Set()
 	s.local, s.remote = net.TCPAddrFromAddrPort(conn.LocalAddr()), net.TCPAddrFromAddrPort(conn.RemoteAddr())
 	if s.peer, err = parsePrivateData(conn.PeerData()); err == nil {
 		err = s.registerBuffers()
@@ -82,7 +83,7 @@ func explainDial(err error) error {
 
 func (s *Sender) registerBuffers() error {
 	size := s.config.BufferSize
-	region, err := s.domain.PD().Alloc(len(s.free)*size, uverbs.RelaxedOrdering)
+	region, err := s.rdma.conn.Domain().PD().Alloc(len(s.free)*size, uverbs.RelaxedOrdering)
 	if err != nil {
 		return fmt.Errorf("allocate %d buffers of %d bytes: %w", len(s.free), size, err)
 	}
@@ -95,7 +96,7 @@ func (s *Sender) registerBuffers() error {
 
 // register leaves the region to be closed with the PD.
 func (r *rdmaSender) register(memory []byte) error {
-	_, err := r.sender.domain.PD().Register(memory, 0)
+	_, err := r.conn.Domain().PD().Register(memory, 0)
 	return err
 }
 
@@ -105,7 +106,7 @@ func (r *rdmaSender) send(key uint64, parts [][]byte) error {
 		if len(part) == 0 {
 			continue
 		}
-		element, registered := r.sender.domain.Locate(part, false)
+		element, registered := r.conn.Copies().Locate(part, bufpool.Source)
 		if !registered {
 			if err := r.conn.Err(); err != nil { // Close may have overtaken this call
 				return likeTCP(err)
@@ -114,22 +115,24 @@ func (r *rdmaSender) send(key uint64, parts [][]byte) error {
 		}
 		elements = append(elements, element)
 	}
-	return likeTCP(r.conn.Submit(context.Background(), r, key, work.Send{Op: work.OpSend, Local: elements}))
+	return likeTCP(r.conn.Queue().Submit(&work.Send{Op: work.OpSend, Local: elements}, r, key, 0))
 }
 
 func (r *rdmaSender) sendBuffer(b *Buffer, size int) error {
 	element, request := [1]work.SGE{b.sge}, work.Send{Op: work.OpSend}
-	if element[0].Len = uint32(size); size <= engine.MaxInline {
+	element[0].Len = uint32(size)
+	if size <= session.MaxInline {
 		request.Inline = b.memory[:size]
 	} else {
 		request.Local = element[:]
 	}
-	return likeTCP(r.conn.Submit(context.Background(), (*sentBuffer)(b), 0, request))
+	return likeTCP(r.conn.Queue().Submit(&request, (*sentBuffer)(b), 0, 0))
 }
 
 // likeTCP makes the error of a connection that either side has closed match what TCP would give.
 func likeTCP(err error) error {
 	switch {
+	case err == nil:
 	case errors.Is(err, uverbs.ErrClosed):
 		return aliased{err, net.ErrClosed}
 	case errors.Is(err, cm.ErrDisconnected):
@@ -138,11 +141,11 @@ func likeTCP(err error) error {
 	return err
 }
 
-func (r *rdmaSender) Complete(key uint64, result engine.Result) {
-	r.sender.keyDone(key, likeTCP(result.Err))
+func (r *rdmaSender) Complete(key uint64, err error) {
+	r.sender.keyDone(key, likeTCP(err))
 }
 
-func (r *rdmaSender) Message(conn *engine.Conn, m engine.Message) {
+func (r *rdmaSender) Message(conn *session.Conn, m session.Message) {
 	if m.IsWrite {
 		conn.Fail(errNotASend)
 		return
@@ -150,11 +153,11 @@ func (r *rdmaSender) Message(conn *engine.Conn, m engine.Message) {
 	r.sender.addReply(m)
 }
 
-func (r *rdmaSender) Ended(_ *engine.Conn, err error) { r.sender.end(likeTCP(err)) }
+func (r *rdmaSender) Ended(_ *session.Conn, err error) { r.sender.end(likeTCP(err)) }
 
 // A sentBuffer is a Buffer as its own Completer.
 type sentBuffer Buffer
 
-func (b *sentBuffer) Complete(_ uint64, result engine.Result) {
-	b.sender.bufferDone((*Buffer)(b), likeTCP(result.Err))
+func (b *sentBuffer) Complete(_ uint64, err error) {
+	b.sender.bufferDone((*Buffer)(b), likeTCP(err))
 }

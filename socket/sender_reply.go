@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 )
 
 // Recv waits for the next message that the peer sent with [Peer.Reply], and copies it
@@ -24,14 +24,14 @@ func (s *Sender) Recv(ctx context.Context, p []byte) (int, error) {
 	return n, nil
 }
 
-func (s *Sender) nextReply(ctx context.Context, room int) (reply engine.Message, err error) {
+func (s *Sender) nextReply(ctx context.Context, room int) (reply session.Message, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for s.replies.Len() == 0 {
 		if s.ended {
 			return reply, s.opError("recv", s.err)
 		}
-		if err := s.replied.Wait(ctx, s.domain, &s.mu); err != nil {
+		if err := s.replied.Wait(ctx, s.set, &s.mu); err != nil {
 			return reply, err
 		}
 	}
@@ -42,7 +42,7 @@ func (s *Sender) nextReply(ctx context.Context, room int) (reply engine.Message,
 }
 
 // addReply is how a transport delivers one.
-func (s *Sender) addReply(reply engine.Message) {
+func (s *Sender) addReply(reply session.Message) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.replies.Push(reply)

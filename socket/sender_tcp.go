@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 )
@@ -178,7 +178,7 @@ func (t *tcpSender) read(frames *frameReader) {
 		}
 		select {
 		case spare := <-t.spare:
-			t.sender.addReply(engine.Message{Data: buffer})
+			t.sender.addReply(session.Message{Data: buffer})
 			buffer = spare
 		case <-t.closing: // drop it, and read on to the peer's end
 		}

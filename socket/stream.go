@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -37,12 +37,12 @@ const (
 )
 
 // streamConfig returns the engine's settings for the fields that Dialer and ListenConfig share.
-func streamConfig(device *uverbs.Device, bufferSize int, keepAlive, spin time.Duration, qp uverbs.ConnectConfig) (engine.Config, error) {
+func streamConfig(device *uverbs.Device, bufferSize int, keepAlive, spin time.Duration, qp uverbs.ConnectConfig) (session.Config, error) {
 	if bufferSize != 0 && (bufferSize < minBufferSize || bufferSize > maxBufferSize) {
-		return engine.Config{}, fault.OutOfRange("BufferSize", bufferSize, maxBufferSize, "BufferSize is %d, but must be between %d and %d", bufferSize, minBufferSize, maxBufferSize)
+		return session.Config{}, fault.OutOfRange("BufferSize", bufferSize, maxBufferSize, "BufferSize is %d, but must be between %d and %d", bufferSize, minBufferSize, maxBufferSize)
 	}
-	config := engine.Config{
-		Protocol: engine.ProtocolStream, Device: device, KeepAlive: keepAlive, Spin: spin, QP: qp,
+	config := session.Config{
+		Protocol: session.ProtocolStream, Device: device, KeepAlive: keepAlive, Spin: spin, QP: qp,
 		MaxMessage: cmp.Or(bufferSize, bufferSizeFor(machineOf(device))) / window,
 		RecvDepth:  window, SendDepth: sendDepth, MaxSendSGE: 1, CopyBuffers: sendChunks,
 	}
@@ -54,18 +54,18 @@ func bufferSizeFor(machine kernel.System) int {
 }
 
 // admitStream refuses a connection that could not write, while an "auto" dialer can still fall back.
-func admitStream(conn *engine.Conn) error {
+func admitStream(conn *session.Conn) error {
 	if conn.PeerWindow() < minWindow {
 		return protocolError("it offers a window of %d chunks, and a stream needs %d", conn.PeerWindow(), minWindow)
 	}
 	// One buffer is for the pending chunk, and one for the source of a ReadFrom, which may keep it for ever.
-	pool := conn.Domain().CopyPool()
-	first, err := pool.TryGet()
+	copies, size := conn.Copies(), conn.Config().MaxMessage
+	first, err := copies.TryGet(size)
 	if err != nil {
 		return err
 	}
 	defer first.Release()
-	second, err := pool.TryGet()
+	second, err := copies.TryGet(size)
 	if second != nil {
 		second.Release()
 	} else if err == nil {
@@ -76,7 +76,7 @@ func admitStream(conn *engine.Conn) error {
 
 // A stream is a byte stream over RDMA.
 type stream struct {
-	conn          *engine.Conn
+	conn          *session.Conn
 	local, remote *net.TCPAddr
 	closed        atomic.Bool
 	writeFailed   atomic.Bool // whether a write has reported the end of the connection
@@ -93,7 +93,7 @@ type direction struct {
 	timeout  error // made once, because servers time out as a matter of course
 }
 
-func newStream(conn *engine.Conn) *stream {
+func newStream(conn *session.Conn) *stream {
 	s := &stream{conn: conn, local: net.TCPAddrFromAddrPort(conn.LocalAddr()), remote: net.TCPAddrFromAddrPort(conn.RemoteAddr())}
 	for op, d := range map[string]*direction{"read": &s.in.direction, "write": &s.out.direction} {
 		d.op, d.deadline, d.timeout = op, newDeadline(), s.opError(op, os.ErrDeadlineExceeded)
@@ -180,7 +180,6 @@ func (s *stream) Close() error {
 		err = nil
 	}
 	err = errors.Join(err, s.conn.Close())
-	s.out.flusher.Wait()
 	if err != nil {
 		return s.opError("close", err)
 	}
@@ -204,7 +203,7 @@ func (s *stream) finishWriting() (lost bool, err error) {
 	if count := s.out.unacknowledged(); count > 0 {
 		return true, lostBytes(count, err)
 	}
-	if errors.Is(err, engine.ErrPeerClosed) {
+	if errors.Is(err, session.ErrPeerClosed) {
 		return false, nil
 	}
 	return false, err
@@ -212,7 +211,7 @@ func (s *stream) finishWriting() (lost bool, err error) {
 
 // likeWriteError makes the error of a connection that has ended match what a write to TCP would give.
 func likeWriteError(err error) error {
-	if errors.Is(err, engine.ErrPeerClosed) {
+	if errors.Is(err, session.ErrPeerClosed) {
 		return aliased{err, syscall.EPIPE}
 	}
 	return aliased{err, syscall.ECONNRESET}

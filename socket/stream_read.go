@@ -3,19 +3,19 @@ package socket
 import (
 	"io"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 )
 
 // A reader is the receiving half of a stream.
 type reader struct {
 	direction
-	chunk  engine.Message // held while unread is not empty
+	chunk  session.Message // held while unread is not empty
 	unread []byte
 	err    error // the peer's fault, after which its chunks mean nothing
 }
 
 // await makes sure that there are unread bytes.
-func (r *reader) await(conn *engine.Conn) error {
+func (r *reader) await(conn *session.Conn) error {
 	if err := r.deadline.Err(); err != nil || len(r.unread) > 0 {
 		return err
 	}
@@ -30,7 +30,7 @@ func (r *reader) await(conn *engine.Conn) error {
 	return r.err
 }
 
-func (r *reader) take(conn *engine.Conn, chunk engine.Message) {
+func (r *reader) take(conn *session.Conn, chunk session.Message) {
 	if r.chunk, r.unread = chunk, chunk.Data; len(chunk.Data) == 0 {
 		r.err = protocolError("it sent a chunk without data")
 		conn.Fail(r.err)
@@ -38,7 +38,7 @@ func (r *reader) take(conn *engine.Conn, chunk engine.Message) {
 }
 
 // consume drops n unread bytes, and gives the chunk back after its last.
-func (r *reader) consume(conn *engine.Conn, n int) {
+func (r *reader) consume(conn *session.Conn, n int) {
 	if r.unread = r.unread[n:]; len(r.unread) == 0 {
 		conn.Release(r.chunk)
 	}

@@ -25,7 +25,6 @@ func init() {
 		},
 		Regions: func(pd *PD) *region.Index { return &pd.regions },
 		OnEvent: (*CQ).onEvent,
-		Watch:   (*CQ).watch,
 		Arm:     func(q *CQ) error { return q.node.wrap("wait", q.arm(armedForAll)) },
 		Queues: func(q *QP) (qp provider.QP, sendCQ, recvCQ provider.CQ, err error) {
 			err = q.node.do("reach its rings", func() error {

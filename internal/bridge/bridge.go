@@ -38,8 +38,6 @@ type Hooks[Device, PD, CQ, QP any] struct {
 	// no lock, but must not close the CQ. The order that misses nothing is Arm and then Poll.
 	OnEvent func(cq *CQ, take func())
 	Arm     func(*CQ) error
-	// Watch has the CQ send on wake at the same moments.
-	Watch func(cq *CQ, wake chan struct{})
 
 	// Queues returns the provider's side of an open queue pair and of its CQs.
 	Queues func(*QP) (qp provider.QP, sendCQ, recvCQ provider.CQ, err error)

@@ -24,16 +24,23 @@ func ParseRejection(b []byte) (reason string, ours bool) {
 	return string(b[start:][:b[start-1]]), true
 }
 
-type answeredKey struct{}
-
-// OnAnswer returns a context for cm.Conn.Accept, which calls answered when it has done its own work and starts to wait for the dialer.
-func OnAnswer(ctx context.Context, answered func()) context.Context {
-	return context.WithValue(ctx, answeredKey{}, answered)
+// Hooks tell the engine what happens to a cm.Conn. Either may be nil.
+type Hooks struct {
+	// Answered is called when Accept has done its own work, and starts to wait for the dialer.
+	Answered func()
+	// Ended is called when the connection ends, under its lock. It spares the engine a goroutine for each connection.
+	Ended func()
 }
 
-// Answered calls the function that OnAnswer put into ctx, if any.
-func Answered(ctx context.Context) {
-	if answered, set := ctx.Value(answeredKey{}).(func()); set {
-		answered()
-	}
+type hooksKey struct{}
+
+// WithHooks returns a context for cm.Conn's Connect or Accept.
+func WithHooks(ctx context.Context, hooks Hooks) context.Context {
+	return context.WithValue(ctx, hooksKey{}, hooks)
+}
+
+// HooksOf returns what WithHooks has put into ctx, if anything.
+func HooksOf(ctx context.Context) Hooks {
+	hooks, _ := ctx.Value(hooksKey{}).(Hooks)
+	return hooks
 }

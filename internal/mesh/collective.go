@@ -35,47 +35,69 @@ func (c *collective) abandon() {
 	for _, p := range c.team.peers {
 		p.dropMailbox(c.team.channel)
 	}
-	delete(c.team.mesh.collectives, c.team.channel)
+	c.team.mesh.endCollective(c.team.channel)
+}
+
+// underWay returns the index of a channel's collective, or -1. mu is held, here and below.
+func (m *Mesh) underWay(channel Channel) int {
+	return slices.IndexFunc(m.collectives, func(c *collective) bool { return c.team.channel == channel })
+}
+
+func (m *Mesh) endCollective(channel Channel) {
+	if i := m.underWay(channel); i >= 0 {
+		last := len(m.collectives) - 1
+		m.collectives[i] = m.collectives[last]
+		m.collectives[last], m.collectives = nil, m.collectives[:last]
+	}
 }
 
 func (t *Team) busy() bool {
-	c := t.mesh.collectives[t.channel]
-	return c != nil && c.busy
+	i := t.mesh.underWay(t.channel)
+	return i >= 0 && t.mesh.collectives[i].busy
 }
 
-// inTurn runs one collective call at a time, with mu held.
+// inTurn runs one collective call at a time.
 func (t *Team) inTurn(ctx context.Context, run func(*collective) error) error {
-	m := t.mesh
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for t.busy() {
-		if err := m.changed.Wait(ctx, m.domain, &m.mu); err != nil {
+	for m := t.mesh; t.busy(); {
+		if err := m.changed.Wait(ctx, m.set, &m.mu); err != nil {
 			return err
 		}
 	}
 	return t.takeTurn(ctx, run)
 }
 
-// takeTurn is inTurn for a team that is not busy. mu is held.
+// takeTurn is inTurn for a team that is not busy.
 func (t *Team) takeTurn(ctx context.Context, run func(*collective) error) error {
 	m := t.mesh
-	c := m.collectives[t.channel]
-	if c == nil {
-		c = &collective{team: t}
-	}
-	if err := cmp.Or(t.err(), c.broken, ctx.Err()); err != nil {
+	c, i := &t.own, m.underWay(t.channel)
+	if err := t.err(); err != nil {
 		return err
 	}
-	m.collectives[t.channel], c.busy = c, true
+	if i >= 0 {
+		c = m.collectives[i]
+	} else {
+		*c = collective{team: t}
+	}
+	if c.broken != nil {
+		return c.broken
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if i < 0 {
+		m.collectives = append(m.collectives, c)
+	}
+	c.busy = true
 	err := run(c)
 	if err == nil {
 		for _, p := range t.peers {
 			p.promised = p.mailed
 		}
 	}
-	switch c.busy = false; {
+	c.busy = false
+	switch {
 	case c.distance == 0 && !c.offering:
-		delete(m.collectives, t.channel)
+		m.endCollective(t.channel)
 	case t.err() != nil:
 		c.abandon()
 	}
@@ -85,34 +107,59 @@ func (t *Team) takeTurn(ctx context.Context, run func(*collective) error) error 
 
 var errUnfinished = fault.Invalid("an earlier collective call of these members was cancelled, and the others count on it; repeat that call, with the same arguments")
 
-// Barrier returns once every member has called it. In round r each member sends a
-// token to the one 2^r places after it, and waits for that of the one 2^r before.
+// Barrier is that of the team "barrier" of all members.
+func (m *Mesh) Barrier(ctx context.Context) (err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.everyone == nil {
+		if m.everyone, err = m.team("barrier", nil); err != nil {
+			return err
+		}
+	}
+	return m.everyone.barrier(ctx)
+}
+
+// Barrier returns once every member has called it.
 func (t *Team) Barrier(ctx context.Context) error {
-	return t.inTurn(ctx, func(c *collective) error {
-		if c.offering {
-			return errUnfinished
+	t.mesh.mu.Lock()
+	defer t.mesh.mu.Unlock()
+	return t.barrier(ctx)
+}
+
+func (t *Team) barrier(ctx context.Context) error {
+	return t.inTurn(ctx, func(c *collective) error { return t.passTokens(ctx, c) })
+}
+
+// passTokens has each member send a token in round r to the one 2^r ranks after it, and wait for that of the one 2^r before.
+func (t *Team) passTokens(ctx context.Context, c *collective) error {
+	if c.offering {
+		return errUnfinished
+	}
+	n := len(t.peers)
+	for distance := max(c.distance, 1); distance < n; distance *= 2 {
+		if c.distance != distance {
+			c.distance = distance
+			t.sendTo((t.self+distance)%n, frameMail, nil)
 		}
-		n, self := len(t.peers), t.index(t.mesh.rank)
-		for distance := max(c.distance, 1); distance < n; distance *= 2 {
-			if c.distance != distance {
-				c.distance = distance
-				t.sendTo((self+distance)%n, frameMail, nil)
-			}
-			err := t.awaitToken(ctx, t.peers[(self+n-distance)%n])
-			if gone, is := errors.AsType[*MemberError](err); is && errors.Is(err, ErrLeft) {
-				// Leaving is no failure, so nobody else will tell those who wait for the later rounds.
-				for c.broken = err; 2*distance < n; {
-					distance *= 2
-					t.sendTo((self+distance)%n, frameMail, appendRank(nil, gone.Rank))
-				}
-			}
-			if err != nil {
-				return err
-			}
+		if err := t.awaitToken(ctx, t.peers[(t.self+n-distance)%n]); err != nil {
+			t.passOnDeparture(c, err)
+			return err
 		}
-		c.distance = 0
-		return nil
-	})
+	}
+	c.distance = 0
+	return nil
+}
+
+// passOnDeparture tells those who wait for the later rounds. Leaving is no failure, so nobody else will.
+func (t *Team) passOnDeparture(c *collective, err error) {
+	gone, is := errors.AsType[*MemberError](err)
+	if !is || !errors.Is(err, ErrLeft) {
+		return
+	}
+	c.broken = err
+	for distance := 2 * c.distance; distance < len(t.peers); distance *= 2 {
+		t.sendTo((t.self+distance)%len(t.peers), frameMail, appendRank(nil, gone.Rank))
+	}
 }
 
 // awaitToken takes a barrier's token, which is empty or names a member that has left.
@@ -134,8 +181,10 @@ func (t *Team) awaitToken(ctx context.Context, from *peer) error {
 // Gather gives every member the bytes of all, at most MaxMail each, in the order of Ranks.
 func (t *Team) Gather(ctx context.Context, mine []byte) (all [][]byte, err error) {
 	if len(mine) > MaxMail {
-		return nil, fault.Invalid("%d bytes are more than the %d that members can gather", len(mine), MaxMail)
+		return nil, fault.Exceeded("bytes", len(mine), MaxMail, "%d bytes are more than the %d that members can gather", len(mine), MaxMail)
 	}
+	t.mesh.mu.Lock()
+	defer t.mesh.mu.Unlock()
 	err = t.inTurn(ctx, func(c *collective) (err error) {
 		all, err = t.gather(ctx, c, mine)
 		return err
@@ -182,7 +231,7 @@ func (t *Team) Found(ctx context.Context, terms []byte) (founded *Team, all [][]
 	err = t.takeTurn(ctx, func(c *collective) (err error) {
 		if c.founding == nil {
 			m.lastChannel += 2
-			c.founding, m.ownChannels[m.lastChannel] = &Team{mesh: m, peers: t.peers, channel: m.lastChannel}, true
+			c.founding, m.ownChannels[m.lastChannel] = &Team{mesh: m, peers: t.peers, self: t.self, channel: m.lastChannel}, true
 		}
 		founded = c.founding
 		all, err = t.gather(ctx, c, append(binary.BigEndian.AppendUint64(nil, uint64(founded.channel)), terms...))

@@ -9,7 +9,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/routing"
@@ -31,7 +31,7 @@ func (c Config) device(ctx context.Context) (device *uverbs.Device, giveBack fun
 	}
 	for _, addr := range own.Addrs {
 		if listed, found := routing.DeviceWith(kernel.Host(), addr); found && !c.MeetOverTCP {
-			if device, giveBack, err = engine.BorrowDevice(listed.Name, nil); !errors.Is(err, uverbs.ErrUnsupported) {
+			if device, giveBack, err = session.BorrowDevice(listed.Name, nil); !errors.Is(err, uverbs.ErrUnsupported) {
 				return device, giveBack, err
 			}
 		}
@@ -40,11 +40,11 @@ func (c Config) device(ctx context.Context) (device *uverbs.Device, giveBack fun
 	if err != nil {
 		return nil, nil, err
 	}
-	return engine.BorrowDevice(name, nil)
+	return session.BorrowDevice(name, nil)
 }
 
 func (c Config) agreeOnDevice(ctx context.Context) (name string, err error) {
-	names, err := engine.UsableDevices(c.lane())
+	names, err := session.UsableDevices(c.lane())
 	if err != nil {
 		return "", err
 	}
@@ -52,10 +52,10 @@ func (c Config) agreeOnDevice(ctx context.Context) (name string, err error) {
 		return names[0], nil
 	}
 	ranks := slices.Sorted(maps.Keys(c.Members))
-	choice := &railChoice{awaited: ranks[1:], worst: map[string]engine.Rating{}, chosen: make(chan string, 1)}
+	choice := &railChoice{awaited: ranks[1:], worst: map[string]session.Rating{}, chosen: make(chan string, 1)}
 	listening := c.lane()
-	listening.Narrow = func([]byte, map[string]engine.Rating) ([]string, error) { return nil, errChoosing }
-	listening.Accept = func(context.Context, *engine.Conn) ([]byte, error) { return nil, errChoosing }
+	listening.Narrow = func([]byte, map[string]session.Rating) ([]string, error) { return nil, errChoosing }
+	listening.Accept = func(context.Context, *session.Conn) ([]byte, error) { return nil, errChoosing }
 	if c.Rank == ranks[0] {
 		listening.Narrow, listening.Accept = choice.narrow, choice.settle
 	}
@@ -70,14 +70,14 @@ func (c Config) agreeOnDevice(ctx context.Context) (name string, err error) {
 	return c.follow(ctx, ranks[0])
 }
 
-var errChoosing = fault.Explain(engine.ErrTryAgain, "it is still choosing its device")
+var errChoosing = fault.Explain(session.ErrTryAgain, "it is still choosing its device")
 
 // A railChoice is the lowest rank's search for the device that reaches all the others best.
 type railChoice struct {
 	mu      sync.Mutex
-	awaited []int                    // the ranks that have not made an offer
-	worst   map[string]engine.Rating // each device's lowest rating of any member
-	last    int                      // the rank that dialed last
+	awaited []int                     // the ranks that have not made an offer
+	worst   map[string]session.Rating // each device's lowest rating of any member
+	last    int                       // the rank that dialed last
 	chosen  chan string
 }
 
@@ -86,7 +86,7 @@ const awaitingFormat = "it waits for member %d, to choose a device that reaches 
 
 // awaitedBy returns the rank for which a member has turned a dial away.
 func awaitedBy(err error) (rank int, found bool) {
-	rejected, is := errors.AsType[*engine.RejectError](err)
+	rejected, is := errors.AsType[*session.RejectError](err)
 	if !is {
 		return 0, false
 	}
@@ -94,7 +94,7 @@ func awaitedBy(err error) (rank int, found bool) {
 	return rank, err == nil
 }
 
-func (r *railChoice) narrow(peerData []byte, devices map[string]engine.Rating) ([]string, error) {
+func (r *railChoice) narrow(peerData []byte, devices map[string]session.Rating) ([]string, error) {
 	theirs, err := parseGreeting(peerData)
 	if err != nil {
 		return nil, err
@@ -110,14 +110,14 @@ func (r *railChoice) narrow(peerData []byte, devices map[string]engine.Rating) (
 		}
 	}
 	if len(r.awaited) > 0 {
-		return nil, fault.Explain(engine.ErrTryAgain, awaitingFormat, r.awaited[0])
+		return nil, fault.Explain(session.ErrTryAgain, awaitingFormat, r.awaited[0])
 	}
 	best := slices.Max(slices.Collect(maps.Values(r.worst)))
 	return slices.DeleteFunc(slices.Collect(maps.Keys(r.worst)), func(name string) bool { return r.worst[name] < best }), nil
 }
 
 // settle takes the device of the first connection that works. Its dialer comes again once the mesh listens.
-func (r *railChoice) settle(_ context.Context, conn *engine.Conn) ([]byte, error) {
+func (r *railChoice) settle(_ context.Context, conn *session.Conn) ([]byte, error) {
 	select {
 	case r.chosen <- conn.Domain().Device().Name():
 	default:
@@ -146,7 +146,7 @@ func (c Config) follow(ctx context.Context, lowest int) (name string, err error)
 	var obstacle error
 	for pause := firstPause; ctx.Err() == nil; pause = rest(ctx, pause) {
 		attempt, cancel := context.WithTimeout(ctx, dialTime)
-		name, err = engine.FindDevice(attempt, c.Members[lowest], config)
+		name, err = session.FindDevice(attempt, c.Members[lowest], config)
 		cancel()
 		switch {
 		case err == nil:

@@ -12,7 +12,7 @@ func (m *Mesh) Remnants() int {
 	defer m.mu.Unlock()
 	count := len(m.collectives) + len(m.subscribers) + len(m.pairing) + len(m.ownChannels)
 	for _, p := range m.peers {
-		count += len(p.mail) + p.unread
+		count += len(p.mail.all()) + p.unread
 	}
 	return count
 }

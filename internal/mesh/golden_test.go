@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/group"
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/mesh"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
@@ -23,7 +23,7 @@ import (
 type puppet struct {
 	t           *testing.T
 	ctx         context.Context
-	lane        *engine.Conn
+	lane        *session.Conn
 	incarnation []byte // of member 0
 }
 
@@ -47,7 +47,7 @@ func (p *puppet) say(pieces ...string) {
 // hear returns the digits of the size bytes that follow the pieces in the next frame.
 func (p *puppet) hear(size int, pieces ...string) string {
 	p.t.Helper()
-	b := make([]byte, engine.MaxInline)
+	b := make([]byte, session.MaxInline)
 	result := p.lane.Recv(p.ctx, b)
 	expect.OK(p.t, result.Err)
 	start := max(result.Len-size, 0)
@@ -62,9 +62,9 @@ func inBackground(run func() error) <-chan error {
 }
 
 // greet dials member 0 once that listens.
-func greet(t *testing.T, config group.Config, greeting string) (lane *engine.Conn) {
+func greet(t *testing.T, config group.Config, greeting string) (lane *session.Conn) {
 	testbed.Await(t, "the listener", func() bool {
-		lane, _ = engine.Dial(t.Context(), config.Members[0], engine.Config{Protocol: 3, Device: config.Device, UserData: expect.Unhex(greeting)})
+		lane, _ = session.Dial(t.Context(), config.Members[0], session.Config{Protocol: 3, Device: config.Device, UserData: expect.Unhex(greeting)})
 		return lane != nil
 	})
 	t.Cleanup(func() { expect.OK(t, lane.Close()) })
@@ -172,7 +172,7 @@ func TestGoldenFailures(t *testing.T) {
 	g, p = joinPuppet(t)
 	p.say("02 06 0000000000000009")
 	p.hear(0, "01 05 00000000000000ab 00000001")
-	expect.Error(t, g.Err(), engine.ErrProtocol, "version 1")
+	expect.Error(t, g.Err(), session.ErrProtocol, "version 1")
 }
 
 // A later release learns from the answer which version to come back with.
@@ -186,7 +186,7 @@ func TestGreetingOfAnotherVersion(t *testing.T) {
 	})
 	lane := greet(t, configs[1], "02 0102")
 	expect.Hex(t, "the version of the answer", lane.PeerData()[:1], "01")
-	if result := lane.Recv(ctx, nil); !errors.Is(result.Err, engine.ErrPeerClosed) {
+	if result := lane.Recv(ctx, nil); !errors.Is(result.Err, session.ErrPeerClosed) {
 		t.Fatalf("the lane gives %v", result.Err)
 	}
 	cancel()

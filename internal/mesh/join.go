@@ -12,7 +12,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -35,12 +35,12 @@ const (
 	MaxLanes = 64
 
 	// A large mesh has shallow lanes, since its memory grows with the square of its size.
-	largeMesh                = 16
-	deepLane, shallowLane    = 63, 15
-	controlWindow            = 12
-	controlBufferSize        = 128
-	copyBuffers              = 16
-	firstPause, longestPause = 5 * time.Millisecond, 250 * time.Millisecond
+	largeMesh                     = 16
+	deepLane, shallowLane         = 63, 15
+	controlWindow                 = 12
+	controlBufferSize             = 128
+	copyBuffers, leastCopyBuffers = 32, 4 // for all lanes, and for each
+	firstPause, longestPause      = 5 * time.Millisecond, 250 * time.Millisecond
 	// dialTime ends an attempt whose request was lost, or went to a member that then died.
 	dialTime = 20 * time.Second
 )
@@ -69,10 +69,10 @@ func (c Config) checked() (Config, error) {
 }
 
 // lane returns the settings of a lane, apart from its domain.
-func (c Config) lane() engine.Config {
-	lane := engine.Config{
-		Protocol: engine.ProtocolGroup, QP: c.QP, Logger: c.Logger, Meeting: engine.MeetingIf(c.MeetOverTCP),
-		SendDepth: deepLane, RecvDepth: controlWindow, MaxMessage: controlBufferSize,
+func (c Config) lane() session.Config {
+	lane := session.Config{
+		Protocol: session.ProtocolGroup, QP: c.QP, Logger: c.Logger, Meeting: session.MeetingIf(c.MeetOverTCP),
+		SendDepth: deepLane, RecvDepth: controlWindow, MaxMessage: controlBufferSize, Poller: pollerOf(0),
 	}
 	if len(c.Members) > largeMesh {
 		lane.SendDepth = shallowLane
@@ -80,8 +80,11 @@ func (c Config) lane() engine.Config {
 	return lane
 }
 
-func listen(addr string, config engine.Config) (*engine.Listener, error) {
-	listener, err := engine.Listen(addr, config)
+// pollerOf gives each lane a poller of its own, as far as they go.
+func pollerOf(lane int) int { return lane%session.MaxPoller + 1 }
+
+func listen(addr string, config session.Config) (*session.Listener, error) {
+	listener, err := session.Listen(addr, config)
 	if err != nil {
 		return nil, fmt.Errorf("%w; is that this host's address, and is the rank right?", err)
 	}
@@ -98,14 +101,15 @@ func Join(ctx context.Context, config Config) (*Mesh, error) {
 	if err != nil {
 		return nil, err
 	}
-	domain, err := engine.NewDomain(device, engine.DomainConfig{Spin: config.Spin, CopyBuffers: copyBuffers})
+	pollers := min(cmp.Or(config.Lanes, 1), session.MaxPoller)
+	domain, err := session.NewDomain(device, session.DomainConfig{Spin: config.Spin, Pollers: pollers, CopyBuffers: max(copyBuffers/pollers, leastCopyBuffers)})
 	if err != nil {
 		return nil, errors.Join(err, giveBack())
 	}
 	m := &Mesh{
-		rank: config.Rank, domain: domain, giveBack: giveBack, lanes: cmp.Or(config.Lanes, 1),
+		rank: config.Rank, domain: domain, set: domain.Set(pollerOf(0)), giveBack: giveBack, lanes: cmp.Or(config.Lanes, 1),
 		conn:  config.lane(),
-		peers: map[int]*peer{}, done: make(chan struct{}), collectives: map[Channel]*collective{}, ownChannels: map[Channel]bool{},
+		peers: map[int]*peer{}, done: make(chan struct{}), ownChannels: map[Channel]bool{},
 		subscribers: map[Channel]func(int, []byte){}, pairing: map[pairing]bool{}, watchers: map[*func()]struct{}{},
 	}
 	m.conn.Domain = domain
@@ -129,7 +133,9 @@ func (m *Mesh) join(ctx context.Context, members map[int]string) (err error) {
 	m.workers.Go(m.serveWatchers)
 
 	for i := range m.lanes {
-		lane, err := engine.Loopback(m.conn)
+		config := m.conn
+		config.Poller = pollerOf(i)
+		lane, err := session.Loopback(config)
 		if err != nil {
 			return fmt.Errorf("connect to itself: %w", err)
 		}
@@ -211,7 +217,7 @@ func (m *Mesh) connect(ctx context.Context, peers []*peer) error {
 		if m.deaf != nil && slices.ContainsFunc(missing, func(p *peer) bool { return p.rank > m.rank }) {
 			return m.deaf
 		}
-		if err := m.changed.Wait(ctx, m.domain, &m.mu); err != nil {
+		if err := m.changed.Wait(ctx, m.set, &m.mu); err != nil {
 			// The dialers know how far they got.
 			m.mu.Unlock()
 			cancel()
@@ -226,7 +232,7 @@ func (m *Mesh) connect(ctx context.Context, peers []*peer) error {
 		}
 		p.admitted = true
 	}
-	m.roster, m.stranger = 0, nil
+	m.roster, m.stranger, m.everyone = 0, nil, nil
 	return nil
 }
 

@@ -9,7 +9,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -52,7 +52,7 @@ func rest(ctx context.Context, pause time.Duration) time.Duration {
 
 // isFinal reports whether waiting for the member cannot cure an error of a dial.
 func isFinal(err error) bool {
-	return slices.ContainsFunc([]error{uverbs.ErrInvalid, uverbs.ErrMemlock, uverbs.ErrDeviceLost, engine.ErrProtocol},
+	return slices.ContainsFunc([]error{uverbs.ErrInvalid, uverbs.ErrMemlock, uverbs.ErrDeviceLost, session.ErrProtocol},
 		func(final error) bool { return errors.Is(err, final) })
 }
 
@@ -60,6 +60,7 @@ func (m *Mesh) dialLane(ctx context.Context, p *peer, lane int) error {
 	ctx, cancel := context.WithTimeout(ctx, dialTime)
 	defer cancel()
 	config := m.conn
+	config.Poller = pollerOf(lane)
 	m.mu.Lock()
 	config.UserData = m.greet(p.rank, lane).bytes()
 	first := p.lanes[0]
@@ -69,9 +70,9 @@ func (m *Mesh) dialLane(ctx context.Context, p *peer, lane int) error {
 		if config, err = first.SamePath(config); err != nil {
 			return err
 		}
-		config.Meeting = engine.MeetAlways
+		config.Meeting = session.MeetAlways
 	}
-	conn, err := engine.Dial(ctx, p.addr, config)
+	conn, err := session.Dial(ctx, p.addr, config)
 	if err != nil {
 		return err
 	}
@@ -88,7 +89,7 @@ func (m *Mesh) dialLane(ctx context.Context, p *peer, lane int) error {
 
 // answer is the listener's hook. It rejects a dialer who is to try again, and
 // lets the others see from its greeting whether the two agree.
-func (m *Mesh) answer(_ context.Context, conn *engine.Conn) ([]byte, error) {
+func (m *Mesh) answer(_ context.Context, conn *session.Conn) ([]byte, error) {
 	theirs, err := parseGreeting(conn.PeerData())
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -149,7 +150,7 @@ func (m *Mesh) disagreement(theirs greeting) error {
 const LaneUp = "group lane connected"
 
 // install makes a connection a lane, or closes it.
-func (m *Mesh) install(conn *engine.Conn, theirs greeting) error {
+func (m *Mesh) install(conn *session.Conn, theirs greeting) error {
 	m.mu.Lock()
 	p, err := m.vacancy(theirs)
 	if err == nil {

@@ -2,22 +2,66 @@ package mesh
 
 import (
 	"bytes"
+	"maps"
 	"slices"
 )
 
 // maxUnread bounds the messages of one member that wait for a call to take them.
 const maxUnread = 4096
 
-// A mailbox has one member's unread messages on one channel, and is never empty.
+// A mailbox has one member's unread messages on one channel.
 type mailbox struct {
+	channel  Channel
 	messages [][]byte
 	removals uint64 // the mesh's, when the last one came
+}
+
+// mailboxes holds those that are not empty. Most often there is at most one, which then costs no allocation or hash.
+type mailboxes struct {
+	first  mailbox // unused while it is empty
+	others map[Channel]*mailbox
+}
+
+// find returns nil if the channel has no mail.
+func (b *mailboxes) find(channel Channel) *mailbox {
+	switch {
+	case b.first.channel == channel && len(b.first.messages) > 0:
+		return &b.first
+	case len(b.others) == 0:
+		return nil
+	}
+	return b.others[channel]
+}
+
+// open returns a channel's mailbox, to which the caller adds a message.
+func (b *mailboxes) open(channel Channel) *mailbox {
+	if box := b.find(channel); box != nil {
+		return box
+	}
+	if len(b.first.messages) == 0 {
+		b.first.channel = channel
+		return &b.first
+	}
+	if b.others == nil {
+		b.others = map[Channel]*mailbox{}
+	}
+	b.others[channel] = &mailbox{channel: channel}
+	return b.others[channel]
+}
+
+func (b *mailboxes) all() []*mailbox {
+	boxes := slices.Collect(maps.Values(b.others))
+	if len(b.first.messages) > 0 {
+		boxes = append(boxes, &b.first)
+	}
+	return boxes
 }
 
 // takePiece adds a frame to the message that is arriving. mu is held, here and below.
 func (p *peer) takePiece(f frame) {
 	m := p.mesh
-	if p.partial = append(p.partial, f.payload...); len(p.partial) > MaxMail {
+	p.partial = append(p.partial, f.payload...)
+	if len(p.partial) > MaxMail {
 		m.fail(p, Violation("it sent a message of over %d bytes", MaxMail))
 		return
 	}
@@ -40,7 +84,8 @@ func (p *peer) keep(channel Channel, message []byte) {
 		m.fail(p, Violation("it sent over %d messages that no call has asked for", maxUnread))
 		return
 	}
-	p.mail[channel] = mailbox{append(p.mail[channel].messages, message), m.removals}
+	box := p.mail.open(channel)
+	box.messages, box.removals = append(box.messages, message), m.removals
 	p.unread++
 	m.changed.Broadcast()
 }
@@ -49,9 +94,9 @@ func (p *peer) keep(channel Channel, message []byte) {
 // any has. Mail about a team that has lost a member is never read, and its channel does not tell.
 func (p *peer) dropOrphans() bool {
 	oldest, removals := Channel(0), p.mesh.removals
-	for channel, box := range p.mail {
+	for _, box := range p.mail.all() {
 		if box.removals < removals {
-			oldest, removals = channel, box.removals
+			oldest, removals = box.channel, box.removals
 		}
 	}
 	if removals == p.mesh.removals {
@@ -69,28 +114,28 @@ func (p *peer) withdraw(channel Channel, prefix []byte) bool {
 // dropMail reports whether any message was unwanted.
 func (p *peer) dropMail(channel Channel, unwanted func([]byte) bool) bool {
 	before := p.unread
-	p.leaveMail(channel, slices.DeleteFunc(p.mail[channel].messages, unwanted))
+	if box := p.mail.find(channel); box != nil {
+		p.leaveMail(box, slices.DeleteFunc(box.messages, unwanted))
+	}
 	return p.unread < before
 }
 
-func (p *peer) hasMail(channel Channel) bool { return len(p.mail[channel].messages) > 0 }
+func (p *peer) hasMail(channel Channel) bool { return p.mail.find(channel) != nil }
 
 func (p *peer) takeMail(channel Channel) []byte {
-	messages := p.mail[channel].messages
-	first := messages[0]
-	p.leaveMail(channel, slices.Delete(messages, 0, 1))
+	box := p.mail.find(channel)
+	first := box.messages[0]
+	p.leaveMail(box, slices.Delete(box.messages, 0, 1))
 	return first
 }
 
-func (p *peer) dropMailbox(channel Channel) { p.leaveMail(channel, nil) }
+func (p *peer) dropMailbox(channel Channel) { p.dropMail(channel, func([]byte) bool { return true }) }
 
 // leaveMail shrinks a mailbox to the rest of its messages.
-func (p *peer) leaveMail(channel Channel, rest [][]byte) {
-	box := p.mail[channel]
+func (p *peer) leaveMail(box *mailbox, rest [][]byte) {
 	p.unread -= len(box.messages) - len(rest)
-	if box.messages = rest; len(rest) > 0 {
-		p.mail[channel] = box
-	} else {
-		delete(p.mail, channel)
+	box.messages = rest
+	if len(rest) == 0 && box != &p.mail.first {
+		delete(p.mail.others, box.channel)
 	}
 }

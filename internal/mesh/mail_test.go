@@ -5,7 +5,7 @@ import (
 	"errors"
 	"testing"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 )
 
 // unconnected returns a team of three without lanes, on which what is sent is dropped.
@@ -47,19 +47,20 @@ func FuzzFrames(f *testing.F) {
 			}
 		}
 		m.workers.Wait()
-		if err := m.Err(); err != nil && !reports && (!errors.Is(err, engine.ErrProtocol) || !errors.Is(err, p.err)) {
+		if err := m.Err(); err != nil && !reports && (!errors.Is(err, session.ErrProtocol) || !errors.Is(err, p.err)) {
 			t.Fatalf("the mesh has failed with %v", err)
 		}
 		unread := 0
-		for channel, box := range p.mail {
+		for _, box := range p.mail.all() {
+			channel := box.channel
 			for _, message := range box.messages {
 				if unread++; len(message) > MaxMail || channel.isOwn() && channel != team.channel {
 					t.Fatalf("channel %d holds %d bytes", channel, len(message))
 				}
 			}
 		}
-		if unread != p.unread || unread > maxUnread || len(p.mail) > unread || len(p.partial) > MaxMail+MaxNotice {
-			t.Fatalf("%d messages in %d boxes count as %d, beside a part of %d bytes", unread, len(p.mail), p.unread, len(p.partial))
+		if unread != p.unread || unread > maxUnread || len(p.mail.all()) > unread || len(p.partial) > MaxMail+MaxNotice {
+			t.Fatalf("%d messages in %d boxes count as %d, beside a part of %d bytes", unread, len(p.mail.all()), p.unread, len(p.partial))
 		}
 		team.Subscribe(func(int, []byte) {})
 		if team.Release(); p.hasMail(team.channel) || p.hasMail(team.channel.earlyNotices()) {

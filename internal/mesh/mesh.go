@@ -14,19 +14,21 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/reactor"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A Mesh is one member's connections. It polls its Domain for as long as it is open.
+// A Mesh is one member's connections. It has lane 0 polled for as long as it is open.
 type Mesh struct {
 	rank     int
-	domain   *engine.Domain
+	domain   *session.Domain
+	set      *reactor.Set // of lane 0 and the links
 	giveBack func() error // the device
 	lanes    int
-	conn     engine.Config
-	listener *engine.Listener
+	conn     session.Config
+	listener *session.Listener
 	workers  sync.WaitGroup
 	closing  func() error
 
@@ -40,8 +42,9 @@ type Mesh struct {
 	closed      bool
 	deaf        error // why the listener has stopped
 	stranger    error // what was wrong with the last greeting that could not be read
-	changed     engine.Cond
-	collectives map[Channel]*collective
+	changed     reactor.Cond
+	collectives []*collective    // those under way
+	everyone    *Team            // for Barrier; nil after a change in the members
 	ownChannels map[Channel]bool // those that are open
 	lastChannel Channel
 	removals    uint64 // of members, so far
@@ -49,7 +52,7 @@ type Mesh struct {
 	pairing     map[pairing]bool
 	watchers    map[*func()]struct{}
 	news        bool // whether the watchers are due
-	newsArrived engine.Cond
+	newsArrived reactor.Cond
 }
 
 var (
@@ -73,12 +76,19 @@ func (m *Mesh) Rank() int { return m.rank }
 func (m *Mesh) Lanes() int { return m.lanes }
 
 // Domain returns the domain of all the lanes.
-func (m *Mesh) Domain() *engine.Domain { return m.domain }
+func (m *Mesh) Domain() *session.Domain { return m.domain }
+
+// Set returns what to poll for control messages and for the connections of Pair.
+func (m *Mesh) Set() *reactor.Set { return m.set }
 
 // Members returns the ranks in ascending order.
 func (m *Mesh) Members() []int {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	return m.members()
+}
+
+func (m *Mesh) members() []int {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(m.peers)), func(rank int) bool { return !m.peers[rank].admitted })
 }
 
@@ -142,7 +152,7 @@ func (m *Mesh) serveWatchers() {
 	for last := false; !last; {
 		m.mu.Lock()
 		for !m.news {
-			_ = m.newsArrived.Wait(background, m.domain, &m.mu) // which has no end
+			_ = m.newsArrived.Wait(background, m.set, &m.mu) // which has no end
 		}
 		m.news, last = false, m.closed
 		watchers := slices.Collect(maps.Keys(m.watchers))
@@ -173,6 +183,7 @@ func (m *Mesh) Remove(rank int) error {
 // forget takes a peer off the list. mu is held.
 func (m *Mesh) forget(p *peer) {
 	delete(m.peers, p.rank)
+	m.everyone = nil
 	m.failed = slices.DeleteFunc(m.failed, func(q *peer) bool { return q == p })
 	if p.err == nil {
 		p.err = &MemberError{Rank: p.rank, Err: fault.Explain(ErrLeft, "it was removed from the group")}
@@ -180,7 +191,7 @@ func (m *Mesh) forget(p *peer) {
 	if p.admitted {
 		m.removals++
 	}
-	for _, c := range m.collectives {
+	for _, c := range slices.Clone(m.collectives) {
 		if slices.Contains(c.team.peers, p) {
 			c.abandon()
 		}

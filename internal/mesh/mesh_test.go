@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/group"
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/mesh"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
@@ -87,7 +87,7 @@ func TestEveryLaneLeadsToItsMember(t *testing.T) {
 			return err
 		}
 		remotes, err := g.Exchange(ctx, nil, region)
-		distinct := map[*engine.Conn]bool{}
+		distinct := map[*session.Conn]bool{}
 		for i := 0; i < count*lanes && err == nil; i++ {
 			rank, at := i/lanes, g.Rank()*lanes+i%lanes
 			lane := all[g.Rank()].Lane(rank, i%lanes)
@@ -120,7 +120,7 @@ func TestMemberThatBreaksTheProtocol(t *testing.T) {
 			}
 			for _, g := range groups {
 				testbed.Await(t, "the report", func() bool { return g.Err() != nil })
-				if failed, is := errors.AsType[*group.MemberError](g.Err()); !is || failed.Rank != 1 || errors.Is(failed, engine.ErrProtocol) != (g.Rank() == 0) {
+				if failed, is := errors.AsType[*group.MemberError](g.Err()); !is || failed.Rank != 1 || errors.Is(failed, session.ErrProtocol) != (g.Rank() == 0) {
 					t.Errorf("member %d has the error %v", g.Rank(), g.Err())
 				}
 			}
@@ -130,7 +130,7 @@ func TestMemberThatBreaksTheProtocol(t *testing.T) {
 
 func TestMemberThatEndsALaneIsAtFault(t *testing.T) {
 	groups, all := threeTeams(t, 2)
-	all[1].Lane(0, 1).Fail(engine.ErrInterrupted)
+	all[1].Lane(0, 1).Fail(session.ErrInterrupted)
 	for _, g := range groups {
 		testbed.Await(t, "the report", func() bool { return g.Err() != nil })
 		if failed, is := errors.AsType[*group.MemberError](g.Err()); !is || failed.Rank != 1 {

@@ -6,7 +6,7 @@ import (
 	"errors"
 	"math/rand/v2"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -62,7 +62,7 @@ var errPairAbandoned = errors.New("it gave up on the link while the two were con
 // Pair makes a connection with DirectRecv to a member, which calls it too. Once that is connected,
 // and before the member's call can return, prepare is given it and a team for notices about it.
 // After an error the connection is closed.
-func (t *Team) Pair(ctx context.Context, rank, sendDepth, recvDepth int, prepare func(*engine.Conn, *Team) error) error {
+func (t *Team) Pair(ctx context.Context, rank, sendDepth, recvDepth int, prepare func(*session.Conn, *Team) error) error {
 	leave, err := t.enterPairing(ctx, rank)
 	if err != nil {
 		return err
@@ -83,7 +83,7 @@ func (t *Team) enterPairing(ctx context.Context, rank int) (leave func(), err er
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for m.pairing[key] {
-		if err := m.changed.Wait(ctx, m.domain, &m.mu); err != nil {
+		if err := m.changed.Wait(ctx, m.set, &m.mu); err != nil {
 			return nil, err
 		}
 	}
@@ -99,18 +99,18 @@ func (t *Team) enterPairing(ctx context.Context, rank int) (leave func(), err er
 }
 
 // prepareConn creates a queue pair that takes the path of the lanes to a member.
-func (t *Team) prepareConn(rank, sendDepth, recvDepth int) (*engine.Conn, error) {
-	config, err := t.Lane(rank, 0).SamePath(engine.Config{
+func (t *Team) prepareConn(rank, sendDepth, recvDepth int) (*session.Conn, error) {
+	config, err := t.Lane(rank, 0).SamePath(session.Config{
 		Foreign: true, DirectRecv: true, Domain: t.mesh.domain, QP: t.mesh.conn.QP, Logger: t.mesh.conn.Logger,
-		SendDepth: sendDepth, RecvDepth: recvDepth, MaxSendSGE: 1,
+		SendDepth: sendDepth, RecvDepth: recvDepth, MaxSendSGE: 1, Poller: pollerOf(0),
 	})
 	if err != nil {
 		return nil, t.Blame(rank, err)
 	}
-	return engine.Prepare(config)
+	return session.Prepare(config)
 }
 
-func (t *Team) pair(ctx context.Context, rank int, conn *engine.Conn, prepare func(*engine.Conn, *Team) error) (err error) {
+func (t *Team) pair(ctx context.Context, rank int, conn *session.Conn, prepare func(*session.Conn, *Team) error) (err error) {
 	attempt := rand.Uint64()
 	offer, err := conn.Endpoint().AppendBinary(pairHeader(pairOffer, attempt))
 	if err != nil {

@@ -10,9 +10,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
-	"github.com/pureverbs/pureverbs/internal/fifo"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -47,14 +46,13 @@ type peer struct {
 	addr string
 	// incarnation tells the member from an earlier or later one of the same rank. It is 0 until a lane is up.
 	incarnation uint64
-	lanes       []*engine.Conn
+	lanes       []*session.Conn
 	admitted    bool  // whether it has had all its lanes, and counts as a member
 	obstacle    error // why the last attempt to connect failed
 	err         error // a *MemberError, once it has failed, left or been removed
 
-	outbox   fifo.Queue[[]byte] // frames that found no room; the first is being submitted
 	partial  []byte
-	mail     map[Channel]mailbox
+	mail     mailboxes
 	unread   int
 	pings    uint64
 	answered uint64
@@ -66,7 +64,7 @@ type peer struct {
 }
 
 func (m *Mesh) newPeer(rank int, addr string) *peer {
-	p := &peer{mesh: m, rank: rank, addr: addr, lanes: make([]*engine.Conn, m.lanes), mail: map[Channel]mailbox{}}
+	p := &peer{mesh: m, rank: rank, addr: addr, lanes: make([]*session.Conn, m.lanes)}
 	m.peers[rank] = p
 	return p
 }
@@ -89,36 +87,14 @@ func (p *peer) send(kind frameKind, channel Channel, payload []byte) {
 }
 
 func (p *peer) sendFrame(f frame) {
-	var space [engine.MaxInline]byte
-	b := f.appendTo(space[:0])
+	var space [session.MaxInline]byte
 	p.queued++
-	if p.outbox.Len() == 0 {
-		// Any other error is the lane's, and comes to Ended.
-		if err := p.lanes[0].TrySubmit(p, 0, work.Send{Inline: b}); !errors.Is(err, uverbs.ErrQueueFull) {
-			return
-		}
-		p.mesh.workers.Go(p.flush)
-	}
-	p.outbox.Push(slices.Clone(b))
-}
-
-// flush submits the outbox as room and credits come.
-func (p *peer) flush() {
-	m := p.mesh
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for lane := p.lanes[0]; p.outbox.Len() > 0; p.outbox.Pop() {
-		b := *p.outbox.At(0)
-		m.mu.Unlock()
-		_ = lane.Submit(background, p, 0, work.Send{Inline: b}) // as in sendFrame
-		m.mu.Lock()
-	}
-	m.changed.Broadcast()
+	_ = p.lanes[0].Queue().Submit(&work.Send{Inline: f.appendTo(space[:0])}, p, 0, 0) // an error is the lane's, and comes to Ended
 }
 
 // Complete makes a peer the Completer of its frames.
-func (p *peer) Complete(_ uint64, result engine.Result) {
-	if result.Err == nil {
+func (p *peer) Complete(_ uint64, err error) {
+	if err == nil {
 		p.acknowledged.Add(1)
 	}
 }
@@ -132,7 +108,7 @@ func (p *peer) loss() error {
 }
 
 // Message makes a peer the Handler of its lanes.
-func (p *peer) Message(lane *engine.Conn, message engine.Message) {
+func (p *peer) Message(lane *session.Conn, message session.Message) {
 	p.receive(message.Data)
 	lane.Release(message)
 }
@@ -166,7 +142,7 @@ func (p *peer) take(f frame) (subscriber func(int, []byte)) {
 	case frameFailure:
 		m.takeReport(p, f.rank(), uint64(f.channel))
 	case framePing:
-		if p.outbox.Len() > maxUnread {
+		if p.queued-p.acknowledged.Load() > maxUnread {
 			m.fail(p, Violation("it pings, but does not take the answers"))
 		}
 		p.send(framePong, f.channel, nil)
@@ -178,7 +154,7 @@ func (p *peer) take(f frame) (subscriber func(int, []byte)) {
 }
 
 // Ended gets io.EOF from a member that leaves, before any of its lanes closes.
-func (p *peer) Ended(_ *engine.Conn, err error) {
+func (p *peer) Ended(_ *session.Conn, err error) {
 	m := p.mesh
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -197,7 +173,7 @@ func (m *Mesh) fail(p *peer, cause error) {
 		return
 	}
 	// A lane that this member has ended is not the fault of the one at its other end.
-	if p != m.self && (errors.Is(cause, engine.ErrInterrupted) || errors.Is(cause, uverbs.ErrDeviceLost)) {
+	if p != m.self && (errors.Is(cause, session.ErrInterrupted) || errors.Is(cause, uverbs.ErrDeviceLost)) {
 		m.fail(m.self, cause)
 	}
 	// The member is told too. If it is alive, it then blames nobody for the lanes that close.
@@ -243,9 +219,6 @@ func (m *Mesh) part(p *peer) {
 	}
 	ctx, cancel := context.WithTimeout(background, patience)
 	defer cancel()
-	for p.outbox.Len() > 0 && ctx.Err() == nil {
-		_ = m.changed.Wait(ctx, m.domain, &m.mu)
-	}
 	lanes := slices.Clone(p.lanes)
 	m.mu.Unlock()
 
@@ -266,5 +239,5 @@ func (p *peer) failed() bool { return p.err != nil && !errors.Is(p.err, ErrLeft)
 
 // Violation returns the error for a member that sent what no correct one would.
 func Violation(format string, args ...any) error {
-	return fault.Explain(engine.ErrProtocol, "it broke the group's protocol: "+format, args...)
+	return fault.Explain(session.ErrProtocol, "it broke the group's protocol: "+format, args...)
 }

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
@@ -18,18 +18,27 @@ import (
 type Team struct {
 	mesh    *Mesh
 	peers   []*peer   // by ascending rank
+	self    int       // this member's index in peers
 	channel Channel   // on which this member receives
 	theirs  []Channel // those of the peers, if the team was founded
+
+	// The mesh's lock guards these.
+	waitsEnded error
+	own        collective // the state of a call that is the first on its channel
 }
 
 // Team returns the team of a name and some ranks, in any order, or of all members for nil. It sends nothing.
 func (m *Mesh) Team(name string, ranks []int) (*Team, error) {
-	if ranks == nil {
-		ranks = m.Members()
-	}
-	ranks = slices.Sorted(slices.Values(ranks))
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	return m.team(name, ranks)
+}
+
+func (m *Mesh) team(name string, ranks []int) (*Team, error) {
+	if ranks == nil {
+		ranks = m.members()
+	}
+	ranks = slices.Sorted(slices.Values(ranks))
 	t := &Team{mesh: m, peers: make([]*peer, len(ranks))}
 	identities := make([]uint64, 0, 2*len(ranks))
 	for i, rank := range ranks {
@@ -45,14 +54,14 @@ func (m *Mesh) Team(name string, ranks []int) (*Team, error) {
 	if !slices.Contains(t.peers, m.self) {
 		return nil, fault.Invalid("the members do not include this one, which has rank %d", m.rank)
 	}
-	t.channel = Channel(digest(name, identities...))
+	t.channel, t.self = Channel(digest(name, identities...)), t.index(m.rank)
 	return t, nil
 }
 
 // Sub returns a team of the same members, with a channel that a name and numbers set apart.
 // It reaches nobody if t was founded.
 func (t *Team) Sub(name string, numbers ...uint64) *Team {
-	return &Team{mesh: t.mesh, peers: t.peers, channel: Channel(digest(name, append([]uint64{uint64(t.channel)}, numbers...)...))}
+	return &Team{mesh: t.mesh, peers: t.peers, self: t.self, channel: Channel(digest(name, append([]uint64{uint64(t.channel)}, numbers...)...))}
 }
 
 // Ranks returns the ranks in ascending order.
@@ -71,7 +80,7 @@ func (t *Team) has(rank int) bool {
 func (t *Team) peer(rank int) *peer { return t.peers[t.index(rank)] }
 
 // Lane returns a lane to a member. Here and below, the rank must be one of the team's.
-func (t *Team) Lane(rank, lane int) *engine.Conn { return t.peer(rank).lanes[lane] }
+func (t *Team) Lane(rank, lane int) *session.Conn { return t.peer(rank).lanes[lane] }
 
 // Err returns an ErrClosed, or the *MemberError of the first of the team to fail or
 // be removed, or nil. A member that has left does not count: see Gone.
@@ -110,7 +119,7 @@ func (t *Team) Gone(rank int) error {
 // ended, that is a *MemberError or an ErrClosed; else it is err. Completers may call it.
 func (t *Team) Blame(rank int, err error) error {
 	p := t.peer(rank)
-	if err == nil || !slices.ContainsFunc(p.lanes, func(lane *engine.Conn) bool { return lane.Err() != nil }) {
+	if err == nil || !slices.ContainsFunc(p.lanes, func(lane *session.Conn) bool { return lane.Err() != nil }) {
 		return err
 	}
 	m := t.mesh
@@ -143,7 +152,7 @@ func (t *Team) Sound(rank int) {
 	p.pings++
 	p.send(framePing, Channel(p.pings), nil)
 	for ping := p.pings; p.answered < ping && p.err == nil && !m.closed && ctx.Err() == nil; {
-		_ = m.changed.Wait(ctx, m.domain, &m.mu)
+		_ = m.changed.Wait(ctx, m.set, &m.mu)
 	}
 }
 
@@ -190,14 +199,33 @@ func (t *Team) Receive(ctx context.Context, rank int) ([]byte, error) {
 
 func (t *Team) awaitMail(ctx context.Context, p *peer) error {
 	for m := t.mesh; !p.hasMail(t.channel); {
-		if err := cmp.Or(t.err(), p.err); err != nil {
+		if err := t.obstacle(p); err != nil {
 			return err
 		}
-		if err := m.changed.Wait(ctx, m.domain, &m.mu); err != nil {
+		if err := m.changed.Wait(ctx, m.set, &m.mu); err != nil {
 			return fmt.Errorf("wait for member %d: %w", p.rank, err)
 		}
 	}
 	return nil
+}
+
+// obstacle returns why no mail can be awaited from p, or nil. mu is held.
+func (t *Team) obstacle(p *peer) error {
+	if t.waitsEnded != nil {
+		return t.waitsEnded
+	}
+	if err := t.err(); err != nil {
+		return err
+	}
+	return p.err
+}
+
+// EndWaits has this Team's present and future waits for mail return err.
+func (t *Team) EndWaits(err error) {
+	t.mesh.mu.Lock()
+	defer t.mesh.mu.Unlock()
+	t.waitsEnded = err
+	t.mesh.changed.Broadcast()
 }
 
 // Subscribe has take called with each notice, as a Handler of the engine is. The payload
@@ -234,7 +262,7 @@ func (t *Team) Release() {
 func (t *Team) release() {
 	m := t.mesh
 	delete(m.subscribers, t.channel)
-	delete(m.collectives, t.channel)
+	m.endCollective(t.channel)
 	delete(m.ownChannels, t.channel)
 	for _, p := range t.peers {
 		if p.dropMailbox(t.channel); t.channel.isOwn() {

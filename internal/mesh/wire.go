@@ -5,7 +5,7 @@ import (
 	"encoding/binary"
 	"math"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
@@ -15,7 +15,7 @@ const (
 	// MaxRank is the highest rank.
 	MaxRank = math.MaxInt32
 	// MaxNotice is the most that one frame carries, and so the limit of Notify.
-	MaxNotice = engine.MaxInline - frameHeaderSize
+	MaxNotice = session.MaxInline - frameHeaderSize
 	// MaxMail is the limit of Send and Gather.
 	MaxMail = 4096
 
@@ -70,7 +70,7 @@ func (f frame) appendTo(b []byte) []byte {
 
 // parseFrame returns a frame whose payload is part of b.
 func parseFrame(b []byte) (frame, error) {
-	if len(b) < frameHeaderSize || len(b) > engine.MaxInline || b[0] != version {
+	if len(b) < frameHeaderSize || len(b) > session.MaxInline || b[0] != version {
 		return frame{}, Violation("a control message of %d bytes is not one of version %d", len(b), version)
 	}
 	f := frame{frameKind(b[1]), Channel(binary.BigEndian.Uint64(b[2:])), b[frameHeaderSize:]}
@@ -120,7 +120,7 @@ func (g greeting) bytes() []byte {
 
 func parseGreeting(b []byte) (greeting, error) {
 	if len(b) > 0 && b[0] != version {
-		return greeting{}, fault.Explain(engine.ErrProtocol, "one side speaks version %d of the group's protocol and the other %d; upgrade the older", b[0], version)
+		return greeting{}, fault.Explain(session.ErrProtocol, "one side speaks version %d of the group's protocol and the other %d; upgrade the older", b[0], version)
 	}
 	if len(b) != greetingSize {
 		return greeting{}, Violation("its greeting has %d bytes", len(b))

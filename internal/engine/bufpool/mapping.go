@@ -18,11 +18,19 @@ const (
 	Target Direction = true  // the device fills it
 )
 
-// Locate returns the SGE for p and true, if p lies in one region that allows the direction.
-func (a *Account) Locate(p []byte, direction Direction) (work.SGE, bool) {
-	sge, kind := a.pool.regions.Locate(kernel.Address(p), uint64(len(p)), bool(direction))
+// Locate returns the SGE for b and true, if b lies in one region that allows the direction.
+func (p *Pool) Locate(b []byte, direction Direction) (work.SGE, bool) {
+	sge, kind := p.regions.Locate(kernel.Address(b), uint64(len(b)), bool(direction))
 	return sge, kind != region.None
 }
+
+// Locate is that of the pool.
+func (a *Account) Locate(p []byte, direction Direction) (work.SGE, bool) {
+	return a.pool.Locate(p, direction)
+}
+
+// Largest returns the size of the pool's largest ordinary buffer.
+func (a *Account) Largest() int { return a.pool.largest }
 
 // MayInline reports whether the CPU is sure to be able to read p. Memory that the program has registered may be a GPU's.
 func (a *Account) MayInline(p []byte) bool {
@@ -52,13 +60,13 @@ type Mapping struct {
 	Buffer *Buffer // nil if the slice is registered
 }
 
-// Map returns the mapping of all of p if that is registered, and otherwise of up to limit bytes through a buffer, into which
+// Map returns the mapping of all of p if that is registered, and otherwise of as much as fits an ordinary buffer, into which
 // it copies a source. If wait is false and there is no buffer for now, it returns the zero Mapping. p must not be empty.
-func (a *Account) Map(ctx context.Context, p []byte, direction Direction, limit int, wait bool) (m Mapping, err error) {
+func (a *Account) Map(ctx context.Context, p []byte, direction Direction, wait bool) (m Mapping, err error) {
 	if sge, registered := a.Locate(p, direction); registered {
 		return Mapping{SGE: sge}, nil
 	}
-	return a.Bounce(ctx, p[:min(len(p), limit)], direction, wait)
+	return a.Bounce(ctx, p[:min(len(p), a.pool.largest)], direction, wait)
 }
 
 // Bounce is Map for all of a slice that is known not to be registered.
@@ -79,12 +87,4 @@ func (a *Account) Bounce(ctx context.Context, p []byte, direction Direction, wai
 	}
 	m.SGE = m.Buffer.SGE(len(p))
 	return m, nil
-}
-
-// Unmap ends a mapping that the device is done with. If it has filled a buffer, pass the slice to copy that to, and otherwise nil.
-func (m Mapping) Unmap(target []byte) {
-	if m.Buffer != nil {
-		copy(target, m.Buffer.Bytes[:m.SGE.Len])
-		m.Buffer.Release()
-	}
 }

@@ -50,6 +50,7 @@ const (
 func newPoller(r *Reactor) *Poller {
 	p := &Poller{reactor: r, byNumber: map[uint32]*Attachment{}}
 	p.cqs.Store(new([]*uverbs.CQ))
+	p.startArm, p.startStandIn = p.arm, p.standIn
 	return p
 }
 

@@ -40,7 +40,7 @@ func (s *Set) Hold() {
 	for _, p := range s.all() {
 		p.demand.Add(1)
 		if p.claimArming() {
-			go p.arm()
+			go p.startArm()
 		}
 	}
 }

@@ -17,6 +17,9 @@ type wakeups struct {
 	armed atomic.Bool
 	// wastedEvents counts those in a row whose completions somebody else had polled.
 	wastedEvents atomic.Int32
+
+	// Bound once, since a go statement on a method would allocate.
+	startArm, startStandIn func()
 }
 
 const (
@@ -53,7 +56,7 @@ func (p *Poller) takeEvent() {
 		p.wastedEvents.Add(1)
 	}
 	if p.standInPays() && p.demand.Load() > 0 && p.spinners.CompareAndSwap(0, standInWeight) {
-		go p.standIn()
+		go p.startStandIn()
 		return
 	}
 	p.armIfWanted()

@@ -18,6 +18,9 @@ type Pending struct {
 // Await returns the Pending for a wait on a ticket, which needs no Withdraw.
 func Await(t Ticket) Pending { return Pending{ticket: t} }
 
+// IsOver reports whether p stands for no request.
+func (p Pending) IsOver() bool { return p.ticket == 0 }
+
 func (s *submission) pending() Pending {
 	if s.op != nil {
 		return Pending{notStaged, s.op}

@@ -70,6 +70,7 @@ type Queue struct {
 	capacity        Ticket // of the queue, less one slot for the escape that a request may need
 	staged, retired Ticket // retired counts only successes
 	messages        uint32 // staged so far
+	hasLast         bool   // whether the end of the messages is submitted
 	batch
 	backlog
 	flowControl
@@ -86,7 +87,7 @@ func (q *Queue) Init(qp *uverbs.QP, depth int, set *reactor.Set, broken func(err
 	q.qp, q.rules, q.set, q.broken = qp, &queue.Sends().SendRules, set, broken
 	q.slots, q.capacity = make([]slot, provider.RingSize(uint32(depth))), Ticket(depth-1)
 	q.maxUnsignaled = min(longestUnsignaledRun, depth/2-1)
-	q.terms.MaxMessage = math.MaxInt
+	q.Agree(Terms{MaxMessage: math.MaxInt})
 	return nil
 }
 
@@ -115,7 +116,7 @@ type Status struct {
 	// Waiting counts the requests that are not staged yet.
 	Waiting int
 	HasRoom bool
-	// Unacknowledged counts the last messages, which the peer is not known to have.
+	// Unacknowledged counts the last messages, which the peer is not known to have. Their end is not one of them.
 	Unacknowledged int
 }
 
@@ -126,6 +127,9 @@ func (q *Queue) Status() Status {
 	status := Status{Staged: q.staged, Retired: q.retired, Waiting: q.waiting, HasRoom: q.hasRoom(), Unacknowledged: q.unstagedMessages}
 	if q.retired < q.staged {
 		status.Unacknowledged += int(q.messages - q.slot(q.retired).messagesBefore)
+	}
+	if q.hasLast && status.Unacknowledged > 0 {
+		status.Unacknowledged--
 	}
 	return status
 }

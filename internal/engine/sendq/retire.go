@@ -120,7 +120,13 @@ func (q *Queue) End(err error) {
 	q.creditsRose.Broadcast()
 }
 
-// outcome returns what became of a ticket's request, if anything has. mu is held.
+// Outcome returns what became of a ticket's request, if anything has.
+func (q *Queue) Outcome(t Ticket) (known bool, err error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.outcome(t)
+}
+
 func (q *Queue) outcome(t Ticket) (known bool, err error) {
 	switch {
 	case q.state == ended && t > q.retired:

@@ -120,10 +120,10 @@ func (q *Queue) submitIndirectly(r *work.Send, s *submission, mode Mode) error {
 		return err
 	}
 	if mode&Last != 0 {
-		mode |= counted | inOrder
+		mode, q.hasLast = mode|counted|inOrder, true
 	}
-	q.enqueue(r, s, mode)
-	if mode&(More|shared) == 0 {
+	// Room comes only from requests that are posted.
+	if waits := q.enqueue(r, s, mode) != nil; waits || mode&(More|shared) == 0 {
 		q.ring()
 	}
 	return nil

@@ -13,7 +13,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pureverbs/pureverbs/internal/engine"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
 )
 
@@ -73,7 +72,7 @@ func (w *worker) work(t *testing.T, typical time.Duration, stop <-chan struct{})
 		s.enter(settingUp)
 		switch {
 		case err == nil:
-		case errors.Is(err, errWrongBytes), errors.Is(err, engine.ErrProtocol): // for which no fault is an excuse
+		case errors.Is(err, errWrongBytes), errors.Is(err, session.ErrProtocol): // for which no fault is an excuse
 			t.Errorf("%s: %v", w.name, err)
 		case !slices.ContainsFunc(w.excuses, func(e *trouble) bool { return e.since(began) }):
 			t.Errorf("%s failed although nothing disturbed it: %v", w.name, err)

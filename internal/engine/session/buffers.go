@@ -1,0 +1,84 @@
+package session
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"sync/atomic"
+
+	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
+	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/uverbs"
+	"github.com/pureverbs/pureverbs/work"
+)
+
+// recvBuffers are buffers posted ahead, to one queue pair or to a shared receive queue. They come in
+// slabs of equal size. The ID of each request holds the number of its slab, and its index there.
+type recvBuffers struct {
+	slabs         []atomic.Pointer[uverbs.MR]
+	size, perSlab int
+	qp            *uverbs.QP
+	srq           *uverbs.SRQ
+	// unposted has the buffers that wait for room, if there are more than the queue holds. Otherwise it is nil.
+	unposted chan bufferID
+}
+
+type bufferID uint32
+
+const indexBits = 16
+
+// locate returns the buffer's slab and its offset there.
+func (b *recvBuffers) locate(id bufferID) (*uverbs.MR, int) {
+	return b.slabs[id>>indexBits].Load(), int(uint16(id)) * bufpool.AlignUp(b.size)
+}
+
+// fill allocates a slab and posts its buffers.
+func (b *recvBuffers) fill(pd *uverbs.PD, slab int) error {
+	if b.perSlab > math.MaxInt/bufpool.AlignUp(b.size) {
+		return fault.Invalid("%d receive buffers of %d bytes do not fit the address space", b.perSlab, b.size)
+	}
+	region, err := pd.Alloc(b.perSlab*bufpool.AlignUp(b.size), bufpool.Access)
+	if err != nil {
+		return fmt.Errorf("allocate %d receive buffers of %d bytes: %w", b.perSlab, b.size, err)
+	}
+	b.slabs[slab].Store(region)
+	for index := range b.perSlab {
+		if err := b.tryPost(bufferID(slab<<indexBits | index)); err != nil {
+			return errors.Join(err, region.Close())
+		}
+	}
+	return nil
+}
+
+func (b *recvBuffers) tryPost(id bufferID) (err error) {
+	region, start := b.locate(id)
+	request := work.Recv{ID: uint64(id), Local: []work.SGE{region.Slice(start, start+b.size)}}
+	if b.srq != nil {
+		_, err = b.srq.PostRecv(request)
+	} else {
+		_, err = b.qp.PostRecv(request)
+	}
+	if err != nil && b.unposted != nil && errors.Is(err, uverbs.ErrQueueFull) {
+		b.unposted <- id
+		return nil
+	}
+	return err
+}
+
+// post gives a buffer back to the device. That fails only if the queue is closed
+// or the device lost, which the connection learns by other means.
+func (b *recvBuffers) post(id bufferID) { _ = b.tryPost(id) }
+
+// refill uses the room that a completion has made.
+func (b *recvBuffers) refill() {
+	select {
+	case id := <-b.unposted:
+		b.post(id)
+	default:
+	}
+}
+
+func (b *recvBuffers) bytes(id bufferID, length int) []byte {
+	region, start := b.locate(id)
+	return region.Bytes()[start : start+length : start+length]
+}

@@ -1,0 +1,80 @@
+package session
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
+	"github.com/pureverbs/pureverbs/internal/engine/sendq"
+	"github.com/pureverbs/pureverbs/internal/fault"
+)
+
+var (
+	// ErrInterrupted means that the connection ended because a posted operation was cancelled.
+	ErrInterrupted = errors.New("a posted operation was cancelled")
+	// ErrMayComplete means that only the wait for an operation was given up.
+	ErrMayComplete = errors.New("the operation may still take effect")
+)
+
+// A call is the requests for which a caller waits, and their memory. The target to which a success copies
+// the buffer is passed beside it, or else the caller's slice would escape to the heap.
+type call struct {
+	pending     sendq.Pending
+	lendsMemory bool            // whether the device is given the caller's own
+	buffer      *bufpool.Buffer // or nil
+}
+
+// conclude takes what a wait has returned, and ends the call.
+func (c *Conn) conclude(call *call, target []byte, err error) error {
+	if !call.pending.IsOver() {
+		return c.giveUp(call, target, err)
+	}
+	return call.end(target, err)
+}
+
+// end is for a call whose memory the device does not have.
+func (call *call) end(target []byte, err error) error {
+	if call.buffer != nil {
+		if err == nil {
+			copy(target, call.buffer.Bytes)
+		}
+		call.buffer.Release()
+	}
+	return err
+}
+
+// giveUp ends a call whose context has ended first. Only if the device has the caller's memory must the connection end too.
+func (c *Conn) giveUp(call *call, target []byte, cancelled error) error {
+	last, whole := c.queue.Withdraw(call.pending)
+	if last == 0 {
+		return call.end(target, cancelled)
+	}
+	c.attachment.Poller().Flush()
+	known, err := c.queue.Outcome(last)
+	switch {
+	case known && (whole || err != nil):
+		return call.end(target, err)
+	case known:
+		return call.end(target, fmt.Errorf("%w after the first requests had succeeded", cancelled))
+	case !call.lendsMemory:
+		if call.buffer != nil {
+			c.queue.Notify(last, call.buffer)
+		}
+		return fmt.Errorf("%w; %w", cancelled, ErrMayComplete)
+	}
+	c.Fail(interrupted(cancelled))
+	<-c.done
+	if _, err := c.queue.Outcome(last); err == nil && whole {
+		return nil
+	}
+	return endedByCancel(cancelled)
+}
+
+func endedByCancel(cancelled error) error {
+	return fmt.Errorf("%w while the device had the buffer, which ended the connection", cancelled)
+}
+
+func interrupted(cancelled error) error {
+	// Not wrapped: the other callers' contexts have not ended.
+	return fault.Explain(ErrInterrupted, "an operation was given up while the device had its buffers (%v), which ends the connection", cancelled)
+}

@@ -1,0 +1,207 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/pureverbs/pureverbs/cm"
+	"github.com/pureverbs/pureverbs/internal/routing"
+	"github.com/pureverbs/pureverbs/uverbs"
+)
+
+// A contact is a listener that has answered, and has not yet been greeted.
+type contact interface {
+	finish(context.Context) (*Conn, error)
+	abandon() error
+}
+
+const (
+	// staggerTime is the head start of each address of a name, as in TCP's "happy eyeballs".
+	staggerTime = 300 * time.Millisecond
+	// silenceTime is how long the connection manager is left alone with an address on the link of an RDMA interface.
+	silenceTime = 5 * time.Second
+	// redialTime is the pause before a TCP port that refused is tried again, while the connection manager waits on.
+	redialTime = time.Second
+)
+
+// A dialRace tries each address of a name through the connection manager, and then over TCP
+// those that may have no RDMA at the other end. The first listener that answers wins.
+type dialRace struct {
+	config   Config
+	attempts []attempt // those through the connection manager, and then one over TCP for each
+	outcomes chan outcome
+	// doubts gets a token when the connection manager has sent a request by a route that may well not lead to the peer.
+	doubts chan struct{}
+}
+
+type attempt struct {
+	peer    netip.AddrPort
+	overTCP bool
+	started bool
+	running bool
+	err     error
+}
+
+type outcome struct {
+	*attempt
+	contact contact
+	err     error
+}
+
+func reach(ctx context.Context, target routing.Target, config Config) (contact, error) {
+	r := &dialRace{config: config, outcomes: make(chan outcome), doubts: make(chan struct{}, 1)}
+	add := func(overTCP bool) {
+		for _, addr := range target.Addrs {
+			r.attempts = append(r.attempts, attempt{peer: netip.AddrPortFrom(addr, target.Port), overTCP: overTCP})
+		}
+	}
+	if config.Meeting != MeetAlways {
+		add(false)
+	}
+	if config.Meeting == MeetAlways || config.meetsWithoutRDMA() {
+		add(true)
+	}
+	return r.run(ctx)
+}
+
+func (r *dialRace) run(ctx context.Context) (contact, error) {
+	attempts, cancel := context.WithCancel(ctx)
+	defer cancel()
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	doubted := false
+	for {
+		select {
+		case <-timer.C:
+			r.startNext(attempts)
+		case <-r.doubts:
+			doubted = true
+		case o := <-r.outcomes:
+			o.running, o.attempt.err = false, o.err
+			if o.err == nil {
+				cancel()
+				r.drain()
+				return o.contact, nil
+			}
+		}
+		next := r.next()
+		switch {
+		case !r.busy() && (next == nil || next.started || ctx.Err() != nil):
+			return nil, r.failure()
+		case next == nil || ctx.Err() != nil:
+			timer.Stop()
+		case !r.busy():
+			timer.Reset(0)
+		case next.started:
+			timer.Reset(redialTime)
+		case !next.overTCP || doubted || !r.managerBusy():
+			timer.Reset(staggerTime)
+		case r.config.Protocol == ProtocolStream:
+			timer.Stop() // a listener of the network "auto" would hand the TCP connection to its program
+		default:
+			timer.Reset(silenceTime)
+		}
+	}
+}
+
+func (r *dialRace) busy() bool {
+	return slices.ContainsFunc(r.attempts, func(a attempt) bool { return a.running })
+}
+
+func (r *dialRace) managerBusy() bool {
+	return slices.ContainsFunc(r.attempts, func(a attempt) bool { return a.running && !a.overTCP })
+}
+
+// next returns the attempt that is due next, or nil.
+func (r *dialRace) next() *attempt {
+	var again *attempt
+	for i := range r.attempts {
+		a := &r.attempts[i]
+		switch {
+		case a.running || a.overTCP && !r.worthMeeting(a.peer):
+		case !a.started:
+			return a
+		case again == nil && a.overTCP && errors.Is(a.err, syscall.ECONNREFUSED) && r.managerBusy():
+			again = a
+		}
+	}
+	return again
+}
+
+// worthMeeting reports whether what the connection manager has found leaves room for a listener over TCP at peer.
+func (r *dialRace) worthMeeting(peer netip.AddrPort) bool {
+	if peer.Addr().IsLoopback() || peer.Addr().IsUnspecified() {
+		return true
+	}
+	return !slices.ContainsFunc(r.attempts, func(a attempt) bool {
+		return !a.overTCP && a.err != nil && (hasReason(a.err) || a.peer == peer && !lacksRDMA(a.err))
+	})
+}
+
+// hasReason tells a listener's refusal from the kernel's, which means that the listener has another address.
+func hasReason(err error) bool {
+	rejected, is := errors.AsType[*cm.RejectError](err)
+	return errors.Is(err, uverbs.ErrRejected) && (!is || slices.ContainsFunc(rejected.Data, func(b byte) bool { return b != 0 }))
+}
+
+// lacksRDMA reports whether err says that the connection manager cannot serve an address.
+func lacksRDMA(err error) bool {
+	return slices.ContainsFunc([]error{uverbs.ErrNoDevice, uverbs.ErrUnsupported, syscall.ENETUNREACH, fs.ErrNotExist, fs.ErrPermission},
+		func(cause error) bool { return errors.Is(err, cause) })
+}
+
+func (r *dialRace) startNext(ctx context.Context) {
+	a := r.next()
+	if a == nil {
+		return
+	}
+	a.started, a.running = true, true
+	go func() {
+		o := outcome{attempt: a}
+		if a.overTCP {
+			o.contact, o.err = reachOverTCP(ctx, a.peer, r.config)
+		} else {
+			o.contact, o.err = reachManaged(ctx, a.peer, r.config, r.doubt)
+		}
+		r.outcomes <- o
+	}()
+}
+
+func (r *dialRace) doubt() {
+	select {
+	case r.doubts <- struct{}{}:
+	default:
+	}
+}
+
+// drain waits for the attempts that have lost.
+func (r *dialRace) drain() {
+	for r.busy() {
+		o := <-r.outcomes
+		o.running = false
+		if o.err == nil {
+			_ = o.contact.abandon() // the winner matters more
+		}
+	}
+}
+
+// failure leaves out that an address has no RDMA where the attempt over TCP says more.
+func (r *dialRace) failure() error {
+	var errs []error
+	for _, a := range r.attempts {
+		met := slices.ContainsFunc(r.attempts, func(b attempt) bool { return b.overTCP && b.peer == a.peer && b.err != nil })
+		if a.err != nil && (a.overTCP || !met || !lacksRDMA(a.err)) {
+			errs = append(errs, a.err)
+		}
+	}
+	if err := errors.Join(errs...); errors.Is(err, syscall.ETIMEDOUT) && r.config.meetsWithoutRDMA() && len(errs) == 1 && !r.attempts[len(r.attempts)-1].started {
+		return fmt.Errorf("%w; if that address has no RDMA at the peer, set MeetOverTCP", err)
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,265 @@
+package session
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
+	"github.com/pureverbs/pureverbs/internal/engine/reactor"
+	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/uverbs"
+	"github.com/pureverbs/pureverbs/work"
+)
+
+// DomainConfig configures a Domain. The zero value has no shared receive buffers.
+type DomainConfig struct {
+	// MaxMessage is the size of the shared receive buffers.
+	MaxMessage int
+	// SharedBuffers is the number of receive buffers that all connections share, or 0 for each to have its own.
+	SharedBuffers int
+	// Grows adds shared buffers to back the windows of new connections, while the process's allowance lasts.
+	Grows bool
+	// CopyBuffers sizes the memory through which plain slices are copied under a low limit on locked memory, in buffers of MaxMessage bytes.
+	CopyBuffers int
+	// Pollers and Spin are as in reactor.Config.
+	Pollers int
+	Spin    time.Duration
+
+	exactCopies bool // whether copy buffers have MaxMessage bytes under any limit
+}
+
+const (
+	defaultCopyBuffers = 4
+	maxPollers         = 256
+
+	// copyPiece makes the cost of a request small beside that of its copy.
+	copyPiece = 64 << 10
+	// copyGrowth is how many times its least size the copy memory may reach.
+	copyGrowth = 8
+)
+
+func (c DomainConfig) check() error {
+	return errors.Join(
+		checkRange("MaxMessage", c.MaxMessage, minMaxMessage, maxMaxMessage),
+		checkRange("the number of receive buffers", c.SharedBuffers, 1, maxDepth),
+		checkRange("CopyBuffers", c.CopyBuffers, 1, maxDepth),
+		checkRange("Pollers", c.Pollers, 1, maxPollers))
+}
+
+func (c DomainConfig) copyPool(system kernel.System) bufpool.Config {
+	const leastBudget = 16 << 10 // for many small requests at once
+	size := c.MaxMessage
+	if !c.exactCopies {
+		size = min(max(size, 256), copyPiece)
+	}
+	budget := max(cmp.Or(c.CopyBuffers, defaultCopyBuffers)*size, leastBudget)
+	if !c.exactCopies && bufpool.Allowance(system) > 0 {
+		size, budget = copyPiece, max(budget, 2*copyPiece)
+	}
+	return bufpool.Config{Largest: size, Budget: budget, MaxBudget: copyGrowth * budget}
+}
+
+// A Domain is a PD, pollers and buffers that connections share.
+type Domain struct {
+	pd         *uverbs.PD
+	attr       uverbs.DeviceAttr
+	maxMessage int
+	shared     *sharedBuffers // or nil
+	lender     func() *bufpool.Account
+
+	reactor      *reactor.Reactor
+	closeReactor func() error
+	shards       []shard
+	nextShard    atomic.Uint32
+	set          *reactor.Set // of all the shards
+	fanIn        fanIn
+
+	mu      sync.Mutex
+	open    map[*Conn]struct{}
+	refusal error // why it takes no new connection
+	pools   []*bufpool.Pool
+	// undrained are the queue pairs of ended connections that may still hold a shared buffer.
+	undrained []*uverbs.QP
+	closing   func() error
+	stop      chan struct{}
+}
+
+// A shard is the part of a domain that one CPU can serve alone. Connections of different shards share no lock, unless they share receive buffers.
+type shard struct {
+	poller *reactor.Poller
+	set    *reactor.Set
+	copies *bufpool.Pool
+}
+
+var errDomainClosed = fault.Explain(uverbs.ErrClosed, "the domain is closed")
+
+// NewDomain creates a domain on a device, which stays the caller's.
+func NewDomain(device *uverbs.Device, config DomainConfig) (*Domain, error) {
+	d, err := newDomain(device, &config)
+	if err != nil {
+		return nil, err
+	}
+	reactorConfig := reactor.Config{Pollers: config.Pollers, Spin: config.Spin}
+	if config.SharedBuffers > 0 && device.Features().SRQ {
+		if d.shared, err = newSharedBuffers(d.pd, config, d.attr.MaxSRQDepth); err != nil {
+			return nil, errors.Join(err, d.pd.Close())
+		}
+		reactorConfig.SharedReceives, reactorConfig.Stray, reactorConfig.Tick = d.shared.capacity, d.shared.takeStray, d.retryUndrained
+	}
+	if d.reactor, err = reactor.New(device, reactorConfig); err != nil {
+		return nil, errors.Join(err, d.pd.Close())
+	}
+	d.closeReactor = d.reactor.Close
+	d.addShards(config, d.reactor.Pollers()...)
+	return d, nil
+}
+
+// ownDomain creates the domain of a connection that was given none. It has a poller that the process shares.
+func ownDomain(config Config, deviceName string) (d *Domain, release func() error, err error) {
+	device, giveBack := config.Device, func() error { return nil }
+	if device == nil {
+		if device, giveBack, err = BorrowDevice(deviceName, nil); err != nil {
+			return nil, nil, err
+		}
+	}
+	domainConfig := DomainConfig{CopyBuffers: config.CopyBuffers, exactCopies: config.Protocol == ProtocolStream}
+	if !config.DirectRecv {
+		domainConfig.MaxMessage = config.MaxMessage
+	}
+	if d, err = newDomain(device, &domainConfig); err != nil {
+		return nil, nil, errors.Join(err, giveBack())
+	}
+	if d.reactor, d.closeReactor, err = reactor.Borrow(device, config.Spin); err != nil {
+		return nil, nil, errors.Join(err, d.pd.Close(), giveBack())
+	}
+	d.addShards(domainConfig, d.reactor.NextPoller())
+	return d, func() error { return errors.Join(d.Close(), giveBack()) }, nil
+}
+
+// newDomain returns a domain that still lacks its reactor, and fills in the defaults of config.
+func newDomain(device *uverbs.Device, config *DomainConfig) (*Domain, error) {
+	if device == nil {
+		return nil, fault.Invalid("the device is nil; open one with uverbs.Open")
+	}
+	attr, err := device.Attr()
+	if err := cmp.Or(config.check(), err, checkOrdered(device)); err != nil {
+		return nil, err
+	}
+	pd, err := device.NewPD()
+	if err != nil {
+		return nil, err
+	}
+	config.MaxMessage = cmp.Or(config.MaxMessage, DefaultMaxMessage)
+	d := &Domain{pd: pd, attr: attr, maxMessage: config.MaxMessage, open: map[*Conn]struct{}{}, stop: make(chan struct{})}
+	d.closing, d.lender = sync.OnceValue(d.close), sync.OnceValue(d.newLender)
+	return d, nil
+}
+
+func checkOrdered(device *uverbs.Device) error {
+	if device.Features().Ordered {
+		return nil
+	}
+	return fault.Explain(uverbs.ErrUnsupported, "%s has no ordered connections, which packages qp, socket, group and shmem need; use package transfer on it", device.Name())
+}
+
+func (d *Domain) addShards(config DomainConfig, pollers ...*reactor.Poller) {
+	system, _ := verbs.Kernel(d.Device())
+	d.set = reactor.NewSet(pollers...)
+	for _, poller := range pollers {
+		s := shard{poller: poller, set: reactor.NewSet(poller)}
+		s.copies = bufpool.New(d.pd, s.set, config.copyPool(system))
+		d.shards, d.pools = append(d.shards, s), append(d.pools, s.copies)
+	}
+}
+
+// shardFor takes a Config.Poller.
+func (d *Domain) shardFor(poller int) *shard {
+	index := uint32(poller - 1)
+	if poller == 0 {
+		index = d.nextShard.Add(1) - 1
+	}
+	return &d.shards[index%uint32(len(d.shards))]
+}
+
+// newLender makes a pool apart, so that what a program keeps never holds up a copy.
+func (d *Domain) newLender() *bufpool.Account {
+	pool := bufpool.New(d.pd, nil, bufpool.Config{Largest: bufpool.MaxSize})
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.pools = append(d.pools, pool)
+	return new(pool.NewAccount())
+}
+
+// Lend returns a registered buffer of at least size bytes, without waiting.
+func (d *Domain) Lend(size int) (*bufpool.Buffer, error) {
+	if size < 1 || size > bufpool.MaxSize {
+		return nil, fault.OutOfRange("size", size, bufpool.MaxSize, "the size is %d, but must be between 1 and %d; use PD.Alloc for more", size, bufpool.MaxSize)
+	}
+	return d.lender().Alloc(size)
+}
+
+// PD returns the protection domain.
+func (d *Domain) PD() *uverbs.PD { return d.pd }
+
+// Device returns the device.
+func (d *Domain) Device() *uverbs.Device { return d.pd.Device() }
+
+// Set returns the poller of the connections whose Config.Poller is the given one, which counts from 1.
+func (d *Domain) Set(poller int) *reactor.Set { return d.shardFor(poller).set }
+
+// Pollers returns those of a domain from NewDomain.
+func (d *Domain) Pollers() []*reactor.Poller { return d.reactor.Pollers() }
+
+// Locate returns the SGE for p if it lies in a region of the PD that allows the direction.
+func (d *Domain) Locate(p []byte, direction bufpool.Direction) (work.SGE, bool) {
+	return d.shards[0].copies.Locate(p, direction)
+}
+
+// Fail ends every connection for the given reason, and refuses new ones. It does not wait.
+func (d *Domain) Fail(cause error) {
+	d.reactor.Flush()
+	for _, c := range d.refuse(cause) {
+		c.Fail(cause)
+	}
+}
+
+// refuse turns new connections away, and returns the present ones.
+func (d *Domain) refuse(why error) []*Conn {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.refusal = why
+	return slices.Collect(maps.Keys(d.open))
+}
+
+// Close closes the domain's connections, and its PD with all that is registered there.
+func (d *Domain) Close() error { return d.closing() }
+
+func (d *Domain) close() error {
+	d.fanIn.close()
+	// All say goodbye at once, so that dead peers cost one wait between them.
+	ctx, cancel := context.WithTimeout(background, lingerTime)
+	defer cancel()
+	var closers sync.WaitGroup
+	for _, c := range d.refuse(errDomainClosed) {
+		closers.Go(func() { c.end(ctx) })
+	}
+	closers.Wait()
+
+	close(d.stop)
+	d.mu.Lock()
+	pools := d.pools
+	d.mu.Unlock()
+	var errs []error
+	for _, pool := range pools {
+		errs = append(errs, pool.Close())
+	}
+	d.shared.close()
+	return errors.Join(append(errs, d.pd.Close(), d.closeReactor())...)
+}

@@ -1,0 +1,281 @@
+package session
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"sync/atomic"
+
+	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
+	"github.com/pureverbs/pureverbs/internal/engine/reactor"
+	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/fifo"
+	"github.com/pureverbs/pureverbs/uverbs"
+	"github.com/pureverbs/pureverbs/work"
+)
+
+// A Message is a send or a write with immediate that has arrived. Until it is
+// released it counts against the peer's window, and Data is valid.
+type Message struct {
+	Data    []byte
+	Imm     uint32
+	HasImm  bool
+	IsWrite bool
+
+	buffer bufferID        // or onHeap
+	copied *bufpool.Buffer // in place of buffer, with DirectRecv
+}
+
+const onHeap = ^bufferID(0)
+
+func (m *Message) result() Result {
+	return Result{Len: len(m.Data), Imm: m.Imm, HasImm: m.HasImm, IsWrite: m.IsWrite}
+}
+
+// A recvQueue is the receiving half of a Conn, whose lock guards it.
+type recvQueue struct {
+	buffers  *recvBuffers   // nil with DirectRecv
+	shared   *sharedBuffers // nil unless buffers are those
+	inbox    fifo.Queue[Message]
+	readable reactor.Cond
+	handler  Handler // or nil; it changes only with the poller's turn
+	listing
+
+	arrived   uint32 // messages so far, and their end
+	peerEnded bool
+	goodbye   *goodbye // or nil
+	escaped   bool     // only the sink uses it
+}
+
+func (c *Conn) prepareReceives() error {
+	switch d := c.domain; {
+	case c.config.DirectRecv:
+	case d.shared != nil && !c.config.OwnBuffers:
+		c.buffers, c.shared = &d.shared.recvBuffers, d.shared
+	default:
+		buffers := &recvBuffers{slabs: make([]atomic.Pointer[uverbs.MR], 1), size: c.config.MaxMessage, perSlab: c.config.RecvDepth + controlBuffers, qp: c.qp}
+		if buffers.perSlab > c.qp.Config().RecvDepth {
+			buffers.unposted = make(chan bufferID, buffers.perSlab)
+		}
+		if err := buffers.fill(d.pd, 0); err != nil {
+			return err
+		}
+		c.buffers = buffers
+	}
+	return nil
+}
+
+// freeBuffers deregisters the connection's own buffers. Messages in them stay readable.
+func (c *Conn) freeBuffers() error {
+	c.mu.Lock()
+	landing := c.direct.landing
+	c.mu.Unlock()
+	switch {
+	case landing != nil:
+		return landing.Close()
+	case c.buffers != nil && c.shared == nil:
+		return c.buffers.slabs[0].Load().Close()
+	}
+	return nil
+}
+
+// received handles the completion of a receive.
+func (c *Conn) received(wc *work.Completion) {
+	b, id := c.buffers, bufferID(wc.ID)
+	switch {
+	case wc.Status != work.StatusSuccess:
+		c.requestFailed(wc)
+		if c.shared != nil {
+			b.post(id)
+		}
+		return
+	case b == nil:
+		c.receivedDirect(wc)
+		return
+	case b.unposted != nil:
+		b.refill()
+	}
+	if kind, isControl := c.controlKind(wc); isControl {
+		b.post(id)
+		c.takeControl(kind, wc.Imm)
+		return
+	}
+	m := Message{Imm: wc.Imm, HasImm: wc.HasImm, IsWrite: wc.Op == work.OpRecvWrite, buffer: id}
+	if !m.IsWrite {
+		m.Data = b.bytes(id, min(int(wc.Len), b.size))
+		if m.HasImm && c.creditsRide() {
+			c.addCredits(m.Imm)
+		}
+	}
+	if c.shared != nil {
+		c.shared.held.Add(1)
+		// Flow control bounds what a slow reader can pile up on the heap.
+		if c.metered && c.shared.scarce() {
+			c.moveToHeap(&m)
+		}
+	}
+	c.deliver(&m)
+}
+
+func (c *Conn) deliver(m *Message) {
+	c.mu.Lock()
+	accepted, handler := c.accept(), c.handler
+	if accepted && handler == nil {
+		c.inbox.Push(*m)
+		c.readable.Signal()
+		c.offerToDomain()
+	}
+	c.mu.Unlock()
+	if !accepted {
+		c.repost(m)
+	} else if handler != nil {
+		handler.Message(c, *m)
+	}
+}
+
+// accept counts a message, and reports whether anybody may still get it. mu is held.
+func (c *Conn) accept() bool {
+	c.arrived++
+	if c.peerEnded || c.metered && c.arrived-c.credits.returned.Load() > uint32(c.config.RecvDepth) {
+		c.refuseMessage()
+		return false
+	}
+	return !c.closed
+}
+
+func (c *Conn) refuseMessage() {
+	if c.peerEnded {
+		c.fail(protocolError("it sent a message after its last"))
+	} else {
+		c.fail(protocolError("it sent more than the %d messages that it had credit for", c.config.RecvDepth))
+	}
+}
+
+func (c *Conn) moveToHeap(m *Message) {
+	m.Data = bytes.Clone(m.Data)
+	c.repost(m)
+}
+
+// repost gives up a message's buffer.
+func (c *Conn) repost(m *Message) {
+	if m.buffer != onHeap {
+		if c.shared != nil {
+			c.shared.held.Add(-1)
+		}
+		c.buffers.post(m.buffer)
+		m.buffer = onHeap
+	} else if m.copied != nil {
+		m.copied.Release()
+		m.copied = nil
+	}
+}
+
+// Release gives a message's buffer back to the device, and its credit to the peer.
+func (c *Conn) Release(m Message) {
+	c.repost(&m)
+	c.oweCredit()
+}
+
+// Next returns the next message, to be released. After the last it returns io.EOF
+// if the peer called Shutdown, and else the connection's error. Cancelling it loses
+// nothing. It is not for DirectRecv.
+func (c *Conn) Next(ctx context.Context) (m Message, err error) {
+	c.mu.Lock()
+	if c.inbox.Len() == 0 {
+		err = c.awaitMessage(ctx)
+	}
+	if err == nil {
+		m = c.inbox.Pop()
+	}
+	c.mu.Unlock()
+	return m, err
+}
+
+// TryNext is Next that neither waits nor polls. It returns false if no message is there.
+func (c *Conn) TryNext() (m Message, found bool) {
+	c.mu.Lock()
+	if c.inbox.Len() > 0 {
+		m, found = c.inbox.Pop(), true
+	}
+	c.mu.Unlock()
+	return m, found
+}
+
+func (c *Conn) awaitMessage(ctx context.Context) error {
+	for c.inbox.Len() == 0 {
+		if err := c.endOfMessages(); err != nil {
+			return err
+		}
+		if err := c.readable.Wait(ctx, c.set, &c.mu); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// endOfMessages returns what a receive gets once no message is left, or nil if more may come. mu is held.
+func (c *Conn) endOfMessages() error {
+	switch {
+	case c.closed:
+		return errClosed
+	case c.peerEnded:
+		return io.EOF
+	}
+	return c.err
+}
+
+// Recv is Next that copies the message to p and releases it. If p is too short,
+// the message stays, and the Result has its length and an io.ErrShortBuffer.
+func (c *Conn) Recv(ctx context.Context, p []byte) Result {
+	if c.buffers == nil {
+		return c.recvDirect(ctx, p)
+	}
+	if err := c.copies.CheckCopyable(p); err != nil {
+		return Result{Err: err}
+	}
+	c.mu.Lock()
+	if c.inbox.Len() == 0 {
+		if err := c.awaitMessage(ctx); err != nil {
+			c.mu.Unlock()
+			return Result{Err: err}
+		}
+	}
+	return c.copyOut(p)
+}
+
+// copyOut takes the first message of the inbox, if it fits p. It unlocks mu.
+func (c *Conn) copyOut(p []byte) Result {
+	result := c.inbox.At(0).result()
+	if result.Len > len(p) {
+		c.readable.Signal() // another receiver may have room for it
+		c.mu.Unlock()
+		result.Err = fault.Explain(io.ErrShortBuffer, "the next message has %d bytes and the buffer only %d; receive it into a larger one", result.Len, len(p))
+		return result
+	}
+	m := c.inbox.Pop()
+	c.mu.Unlock()
+	copy(p, m.Data)
+	c.repost(&m)
+	c.oweCredit()
+	return result
+}
+
+// Handle has h take the connection's messages from now on, starting with those that wait.
+func (c *Conn) Handle(h Handler) {
+	c.attachment.Poller().Exclusively(func() {
+		c.mu.Lock()
+		c.handler = h
+		waiting, peerEnded, err := c.inbox, c.peerEnded, c.err
+		c.inbox = fifo.Queue[Message]{}
+		c.mu.Unlock()
+		for waiting.Len() > 0 {
+			h.Message(c, waiting.Pop())
+		}
+		if peerEnded {
+			h.Ended(c, io.EOF)
+		}
+		if err != nil {
+			h.Ended(c, err)
+		}
+	})
+}

@@ -1,0 +1,36 @@
+package session
+
+import (
+	"context"
+
+	"github.com/pureverbs/pureverbs/internal/engine/sendq"
+	"github.com/pureverbs/pureverbs/work"
+)
+
+// StartTransfer is Transfer for a read or a write that waits only for room and buffers. p must not be empty, and is the
+// device's until the ticket's request has ended. After an error the ticket is that of the last piece to go, or 0.
+func (c *Conn) StartTransfer(ctx context.Context, op work.Op, remote work.Remote, p []byte) (last sendq.Ticket, err error) {
+	if op == work.OpWrite && len(p) <= MaxInline && c.copies.MayInline(p) {
+		return c.queue.Stage(ctx, &work.Send{Op: op, Inline: p, Remote: remote}, nil)
+	}
+	for offset := 0; offset < len(p); {
+		rest := p[offset:]
+		m, err := c.copies.Map(ctx, rest[:min(len(rest), c.MaxRequest(op))], directionOf(op), true)
+		if err != nil {
+			return last, c.explain(err)
+		}
+		var to sendq.Completer
+		if m.Buffer != nil {
+			to = m.Buffer
+			if op == work.OpRead {
+				m.Buffer.CopyTo = rest[:m.SGE.Len]
+			}
+		}
+		ticket, err := c.queue.Stage(ctx, &work.Send{Op: op, Local: []work.SGE{m.SGE}, Remote: remote.Slice(offset, len(p))}, to)
+		if err != nil {
+			return last, err
+		}
+		last, offset = ticket, offset+int(m.SGE.Len)
+	}
+	return last, nil
+}

@@ -1,0 +1,73 @@
+package socket
+
+import (
+	"io"
+
+	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
+)
+
+func (s *stream) ReadFrom(r io.Reader) (total int64, err error) {
+	w := &s.out
+	if w.lending.Swap(true) {
+		// Sources that block must not get every buffer, or a writer would wait for one with the lock that its return needs.
+		return s.copyFrom(r)
+	}
+	defer w.lending.Store(false)
+	for {
+		buffer, err := w.borrow()
+		if err != nil {
+			return total, s.explain(&w.direction, err)
+		}
+		// No lock is held, since r may block for longer than Close can wait.
+		n, readErr := r.Read(buffer.Bytes[:w.chunkSize])
+		n, err = w.adopt(buffer, n)
+		total += int64(n)
+		switch {
+		case err != nil:
+			return total, s.explain(&w.direction, err)
+		case readErr == io.EOF:
+			return total, nil
+		case readErr != nil:
+			return total, s.opError("readfrom", readErr)
+		}
+	}
+}
+
+// copyFrom is ReadFrom through a buffer on the heap.
+func (s *stream) copyFrom(r io.Reader) (int64, error) {
+	n, err := io.Copy(struct{ io.Writer }{s}, struct{ io.Reader }{r})
+	if err != nil {
+		return n, s.opError("readfrom", err)
+	}
+	return n, nil
+}
+
+// borrow returns a buffer to be filled and passed to adopt.
+func (w *writer) borrow() (*bufpool.Buffer, error) {
+	w.mu.Lock()
+	defer w.unlock()
+	if err := w.deadline.Err(); err != nil {
+		return nil, err
+	}
+	return w.buffer()
+}
+
+// adopt writes the first n bytes of a borrowed buffer. It copies only what fits behind a pending chunk.
+func (w *writer) adopt(buffer *bufpool.Buffer, n int) (int, error) {
+	w.mu.Lock()
+	defer w.unlock()
+	if n == 0 || w.pending != nil && n <= w.chunkSize-w.filled {
+		defer buffer.Release()
+		return w.write(buffer.Bytes[:n])
+	}
+	err := w.deadline.Err()
+	if err == nil {
+		err = w.sendPending(w.deadline, fullCredits, 0)
+	}
+	if err != nil {
+		buffer.Release()
+		return 0, err
+	}
+	w.pending, w.filled = buffer, n
+	return n, w.sendSoon()
+}
