@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/qp"
 )
 
 var errWrongBytes = errors.New("wrong bytes")
@@ -72,7 +73,7 @@ func (w *worker) work(t *testing.T, typical time.Duration, stop <-chan struct{})
 		s.enter(settingUp)
 		switch {
 		case err == nil:
-		case errors.Is(err, errWrongBytes), errors.Is(err, session.ErrProtocol): // for which no fault is an excuse
+		case errors.Is(err, errWrongBytes), errors.Is(err, qp.ErrProtocol): // for which no fault is an excuse
 			t.Errorf("%s: %v", w.name, err)
 		case !slices.ContainsFunc(w.excuses, func(e *trouble) bool { return e.since(began) }):
 			t.Errorf("%s failed although nothing disturbed it: %v", w.name, err)
