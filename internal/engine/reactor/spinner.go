@@ -22,6 +22,8 @@ const (
 	spinnersPerPoller = 2
 	// freeLooks take about one round trip. Counting so short a spin for the process would cost more than the spin.
 	freeLooks = 64
+	// From so many parked waiters on, a poller whose waiters are being woken has better uses for a CPU than to spin.
+	parkedCrowd = 4
 	// longestRest is the most waits that go without spinning after one that spun in vain.
 	longestRest = 255
 )
@@ -79,7 +81,7 @@ func (s *Spinner) Until(ctx context.Context, set *Set, counter *atomic.Uint64, t
 
 // spin reports whether it gave up for want of time or of a CPU.
 func (s *Set) spin(ctx context.Context, counter *atomic.Uint64, target uint64) (expired bool) {
-	pace, counted := spin.Pace{Hardware: !s.software}, false
+	pace, counted, wakesAtStart := spin.Pace{Hardware: !s.software}, false, wakes.Load()
 	for looks := 1; !expired && ctx.Err() == nil; looks++ {
 		if looks == freeLooks && s.adaptive {
 			counted = takeCPU()
@@ -93,7 +95,9 @@ func (s *Set) spin(ctx context.Context, counter *atomic.Uint64, target uint64) (
 		if counter.Load() >= target {
 			break
 		}
-		if found && wakes.Load() != before {
+		if s.adaptive && wakes.Load() != wakesAtStart && s.pollers[0].demand.Load() >= parkedCrowd {
+			expired = true
+		} else if found && wakes.Load() != before {
 			runtime.Gosched() // those whom the poll woke may be queued behind this goroutine
 		}
 	}

@@ -17,6 +17,8 @@ type wakeups struct {
 	armed atomic.Bool
 	// wastedEvents counts those in a row whose completions somebody else had polled.
 	wastedEvents atomic.Int32
+	// futileStandIns counts those in a row that saw next to no traffic. Each doubles the waste that is tolerated.
+	futileStandIns atomic.Int32
 
 	// Bound once, since a go statement on a method would allocate.
 	startArm, startStandIn func()
@@ -26,6 +28,9 @@ const (
 	standInWeight = 1 << 16
 	// After so many wasted events, a busy caller is taken to be raising an interrupt with each of its requests.
 	tolerableWaste = 4
+	mostDoublings  = 8
+	// A stand-in has paid if it has spared so many events.
+	payingDeliveries = 16
 )
 
 // claimArming reports whether the caller is to call arm.
@@ -66,7 +71,7 @@ func (p *Poller) standInPays() bool {
 	if configured := p.reactor.config.Spin; configured != 0 {
 		return configured > 0
 	}
-	return p.wastedEvents.Load() >= tolerableWaste && procs.Load() > 1
+	return p.wastedEvents.Load() >= tolerableWaste<<p.futileStandIns.Load() && procs.Load() > 1
 }
 
 // standIn spins for the parked waiters for as long as there is traffic, which spares an interrupt for each completion.
@@ -75,6 +80,7 @@ func (p *Poller) standIn() {
 	adaptive := r.config.Spin == 0
 	if !adaptive || takeCPU() {
 		pace, seen := spin.Pace{Hardware: !r.software}, memorder.LoadAcquire(&p.deliveries)
+		atStart := seen
 		for p.demand.Load() > 0 && p.broken.Load() == nil && pace.Again(r.spinLimit()) {
 			before := wakes.Load()
 			if p.Poll() && wakes.Load() != before {
@@ -90,6 +96,11 @@ func (p *Poller) standIn() {
 		}
 		if adaptive {
 			returnCPU()
+		}
+		if seen-atStart >= payingDeliveries {
+			p.futileStandIns.Store(0)
+		} else {
+			p.futileStandIns.Store(min(p.futileStandIns.Load()+1, mostDoublings))
 		}
 	}
 	p.wastedEvents.Store(0)
