@@ -2,6 +2,7 @@ package testlink
 
 import (
 	"os"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -12,7 +13,7 @@ import (
 // CgroupDir is the cgroup whose limits InCgroup sets.
 const CgroupDir = "/sys/fs/cgroup/pod"
 
-// InCgroup moves the process into a new cgroup below CgroupDir until the test ends. The result
+// InCgroup moves the process into a cgroup below CgroupDir until the test ends. The result
 // writes a line such as "rxe0 hca_object=3" to rdma.max. What was open before does not count.
 func InCgroup(t testing.TB) (limit func(line string)) {
 	t.Helper()
@@ -25,8 +26,13 @@ func InCgroup(t testing.TB) (limit func(line string)) {
 	write(own+"/cgroup.procs", "0")
 	t.Cleanup(func() {
 		write(root+"/cgroup.procs", "0")
-		expect.OK(t, os.Remove(own))
-		expect.OK(t, os.Remove(CgroupDir))
+		// The cgroups stay: Linux keeps a dangling pool for one that is removed with a
+		// limit set, and crashes when the device's driver is unloaded.
+		limits, err := os.ReadFile(CgroupDir + "/rdma.max")
+		expect.OK(t, err)
+		for line := range strings.Lines(string(limits)) {
+			write(CgroupDir+"/rdma.max", strings.Fields(line)[0]+" hca_handle=max hca_object=max")
+		}
 	})
 	return func(line string) { write(CgroupDir+"/rdma.max", line) }
 }
