@@ -1,13 +1,8 @@
 package testbed
 
 import (
-	"crypto/rand"
-	"net"
-	"os"
 	"os/exec"
 	"testing"
-
-	"github.com/pureverbs/pureverbs/internal/test/expect"
 )
 
 // Shell runs a script that stops at its first failure, and returns its output. It may be called in a cleanup.
@@ -26,26 +21,6 @@ func Configure(t testing.TB, script, undo string) {
 	requireGuest(t)
 	t.Cleanup(func() { Shell(t, undo) })
 	Shell(t, script)
-}
-
-// SetHosts replaces a guest's /etc/hosts until the test ends. Both times it
-// waits for Go's resolver, which keeps the old file for up to five seconds.
-func SetHosts(t testing.TB, text string) {
-	t.Helper()
-	requireGuest(t)
-	const path = "/etc/hosts"
-	write := func(text string) {
-		marker := "version-" + rand.Text()
-		expect.OK(t, os.WriteFile(path, []byte(text+"\n127.255.255.254 "+marker+"\n"), 0o644))
-		Await(t, "the resolver to read "+path, func() bool {
-			_, err := net.LookupHost(marker)
-			return err == nil
-		})
-	}
-	old, err := os.ReadFile(path)
-	expect.OK(t, err)
-	t.Cleanup(func() { write(string(old)) })
-	write(text)
 }
 
 func requireGuest(t testing.TB) {

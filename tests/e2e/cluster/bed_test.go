@@ -17,8 +17,6 @@ import (
 	"github.com/pureverbs/pureverbs/qp"
 )
 
-func TestMain(m *testing.M) { testbed.Main(m) }
-
 func bedBootID(t *testing.T) string {
 	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	expect.OK(t, err)
@@ -87,12 +85,11 @@ func TestBedCarriesAReconfiguredNetwork(t *testing.T) {
 		ip address add fd07::%d/64 dev bed.pod nodad`, c.Rank+1), `
 		ip link del bed.7
 		ip link set mgmt up`)
-	testbed.SetHosts(t, "fd07::1 first-pod")
 	listener, err := net.Listen("tcp", ":0")
 	expect.OK(t, err)
 	defer listener.Close()
 	port := testbed.Swap(c, listener.Addr().(*net.TCPAddr).Port)[0]
-	conn, err := new(net.Dialer).DialContext(testbed.Context(t), "tcp", fmt.Sprint("first-pod:", port))
+	conn, err := new(net.Dialer).DialContext(testbed.Context(t), "tcp", fmt.Sprint("pod0:", port))
 	expect.OK(t, err)
 	defer conn.Close()
 	if got := conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr(); got != netip.MustParseAddr("fd07::1") {

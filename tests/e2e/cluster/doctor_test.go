@@ -84,9 +84,9 @@ func TestDoctorOnTheManagementNetwork(t *testing.T) {
 
 func TestDoctorTakesNames(t *testing.T) {
 	c := testbed.JoinCluster(t)
-	testbed.SetHosts(t, fmt.Sprintf("127.0.1.1 %s\n%v both\n%v both", c.Name(c.Rank), c.Addr(1), c.RailAddr(1, 0)))
-	doctorAndDial(t, c, "both", true, "ok peer of rxe0: "+c.RailAddr(1, 0).String())
-	testbed.WantFindings(t, uverbs.DiagnoseHost(t.Context(), c.Name(c.Rank)), true, "ok route: 127.0.1.1 stands for this host", "ok cm of rxe0: connected")
+	takeDebianName(t, c)
+	doctorAndDial(t, c, "both1", true, fmt.Sprintf("ok peer of rxe%d: %v", c.Rails-1, c.RailAddr(1, c.Rails-1)))
+	testbed.WantFindings(t, uverbs.DiagnoseHost(t.Context(), debianName(c.Rank)), true, "ok route: 127.0.1.1 stands for this host", "ok cm of rxe0: connected")
 	testbed.WantFindings(t, uverbs.DiagnoseHost(t.Context(), "no..such"), false, "failure name: no..such")
 }
 

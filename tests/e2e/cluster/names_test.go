@@ -4,7 +4,6 @@ package cluster
 
 import (
 	"fmt"
-	"strings"
 	"testing"
 
 	"github.com/pureverbs/pureverbs/group"
@@ -17,19 +16,6 @@ import (
 func TestNames(t *testing.T) {
 	c := testbed.JoinCluster(t)
 	testbed.Configure(t, fmt.Sprintf("ip address add fd77::%d/64 dev rail0 nodad", c.Rank+1), "ip -6 address flush dev rail0 scope global")
-	var hosts strings.Builder
-	for rank := range c.Size {
-		fmt.Fprintf(&hosts, "%v both%d\n%v both%[2]d\n", c.Addr(rank), rank, c.RailAddr(rank, 1))
-		fmt.Fprintf(&hosts, "fd77::%d dual%d\n%v dual%[2]d\n", rank+1, rank, c.RailAddr(rank, 0))
-		fmt.Fprintf(&hosts, "10.77.0.99 stale%d\n%v stale%[1]d\n", rank, c.RailAddr(rank, 0))
-		// Debian's installer writes this line for a host's own name.
-		if rank == c.Rank {
-			fmt.Fprintf(&hosts, "127.0.1.1 %s %[1]s.rail\n", c.Name(rank))
-		} else {
-			fmt.Fprintf(&hosts, "%v %s\n%v %[2]s.rail\n", c.Addr(rank), c.Name(rank), c.RailAddr(rank, 1))
-		}
-	}
-	testbed.SetHosts(t, hosts.String())
 
 	t.Run("management address first", func(t *testing.T) {
 		c := testbed.JoinCluster(t)
@@ -47,8 +33,9 @@ func TestNames(t *testing.T) {
 	})
 	t.Run("own name on loopback", func(t *testing.T) {
 		c := testbed.JoinCluster(t)
-		formGroup(t, c, c.Name, group.Config{}, "rxe0")
-		formGroup(t, c, func(rank int) string { return c.Name(rank) + ".rail" }, group.Config{}, "rxe1")
-		visitFirst(t, c, c.Name(0), c.Name(0), layers.Settings{}, from(t, "10.77.0.2"))
+		takeDebianName(t, c)
+		formGroup(t, c, debianName, group.Config{}, "rxe0")
+		formGroup(t, c, func(rank int) string { return debianName(rank) + ".rail" }, group.Config{}, "rxe1")
+		visitFirst(t, c, debianName(0), debianName(0), layers.Settings{}, from(t, "10.77.0.2"))
 	})
 }
