@@ -3,6 +3,7 @@ package session
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/netip"
 	"syscall"
@@ -25,7 +26,7 @@ func (l *Listener) open(addr string) error {
 	var withoutRDMA []netip.Addr
 	err = firstThatWorks(addrs, func(a netip.Addr) error {
 		err := l.openManaged(netip.AddrPortFrom(a, target.Port))
-		if lacksRDMA(err) && !errors.Is(err, syscall.EACCES) && !a.IsUnspecified() {
+		if lacksRDMA(err) && !errors.Is(err, syscall.EACCES) && !errors.Is(err, errHiddenDevice) && !a.IsUnspecified() {
 			withoutRDMA = append(withoutRDMA, a)
 		}
 		return err
@@ -36,6 +37,9 @@ func (l *Listener) open(addr string) error {
 	}
 	return firstThatWorks(withoutRDMA, func(a netip.Addr) error { return l.openTCP(netip.AddrPortFrom(a, target.Port)) })
 }
+
+// errHiddenDevice keeps a listener from TCP, where no dialer would look for it: the kernel still answers for that device.
+var errHiddenDevice = errors.New("to serve that address through another device, set MeetOverTCP on both sides")
 
 func firstThatWorks(addrs []netip.Addr, open func(netip.Addr) error) error {
 	var errs []error
@@ -59,6 +63,9 @@ func (l *Listener) openManaged(addr netip.AddrPort) (err error) {
 		device, err := uverbs.OpenFor(addr.Addr())
 		if err == nil {
 			err = device.Close()
+		}
+		if errors.Is(err, fs.ErrNotExist) && l.config.meetsWithoutRDMA() {
+			err = fmt.Errorf("%w; %w", err, errHiddenDevice)
 		}
 		if err != nil {
 			return errors.Join(fmt.Errorf("RDMA: listen on %v: %w", addr, err), listener.Close())
