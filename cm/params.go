@@ -44,7 +44,7 @@ func (p *Params) check(maxData int, device uverbs.DeviceAttr) error {
 
 func checkData(data []byte, limit int) error {
 	if len(data) > limit {
-		return fault.Invalid("the private data has %d bytes, but at most %d fit; send the rest over the connection", len(data), limit)
+		return fault.Exceeded("UserData", len(data), limit, "the private data has %d bytes, but at most %d fit; send the rest over the connection", len(data), limit)
 	}
 	return nil
 }
