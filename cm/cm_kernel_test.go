@@ -202,7 +202,7 @@ func TestRemovedRxeDevice(t *testing.T) {
 	expect.OK(t, netlink.AddrAdd(nic, addr))
 	expect.OK(t, netlink.LinkSetUp(nic))
 	_, err = cm.Listen("10.79.0.1:0", cm.Config{})
-	expect.Error(t, err, uverbs.ErrNoDevice, "pureverbs link add")
+	expect.Error(t, err, uverbs.ErrNoDevice, "the interface with 10.79.0.1 has none", "pureverbs devices")
 
 	expect.OK(t, link.Add("cmtest", nic.Name))
 	var listener *cm.Listener

@@ -35,7 +35,7 @@ func TestUserData(t *testing.T) {
 			if !bytes.Equal(ends[0].PeerData(), second.UserData) || !bytes.Equal(ends[1].PeerData(), first.UserData) {
 				t.Errorf("%d bytes of user data arrived as %d and %d others", size, len(ends[0].PeerData()), len(ends[1].PeerData()))
 			}
-			if info := ends[1].Info(); info.MaxSend != 1000 || info.Device != b.Name || info.QP.Remote.QPN != ends[0].Info().QPN || info.QP.Retries != 6 {
+			if info := ends[1].Info(); info.MaxSend != 1000 || info.Device != b.Name || info.QP.Remote.QPN != ends[0].Info().QPN || info.QP.Retries != b.DefaultRetries() {
 				t.Errorf("Info = %+v", info)
 			}
 			if ends[0].RemoteAddr() != ends[1].LocalAddr() || ends[0].LocalAddr().Addr() != a.Addr {

@@ -44,7 +44,11 @@ func TestKilledPeerIsNoticed(t *testing.T) {
 	stream, err := tcp.Accept()
 	expect.OK(t, err)
 	defer stream.Close()
-	shaken, err := qp.Handshake(ctx, stream, on(b, qp.Config{}))
+	var config qp.Config
+	if !b.IsRxe() { // the default of hardware is to retry for 17 s
+		config.QP.AckTimeout = 250 * time.Millisecond
+	}
+	shaken, err := qp.Handshake(ctx, stream, on(b, config))
 	keep(t, shaken, err)
 	for lines := bufio.NewScanner(output); lines.Scan() && lines.Text() != "connected"; {
 		t.Log(lines.Text())

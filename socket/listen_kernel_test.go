@@ -38,6 +38,11 @@ func TestListenerOutlivesAFailoverOfItsBond(t *testing.T) {
 			address add 10.7.0.1/24 dev bond7
 		LINKS
 		rdma link add rxe7 type rxe netdev bond7`, "rdma link del rxe7; ip link del bond7; ip link del first; ip link del second")
+	// The kernel may take a second to declare a new link running.
+	testbed.Await(t, "the bond to run", func() bool {
+		bond, err := net.InterfaceByName("bond7")
+		return err == nil && bond.Flags&net.FlagRunning != 0
+	})
 	for _, name := range []string{"bond7", "second"} {
 		device, err := uverbs.Open(name)
 		expect.OK(t, err)

@@ -29,6 +29,9 @@ func (e *end) receiveDatagram() uverbs.Datagram {
 // sourceOf returns the node's best GID that matches, which in process and in a guest must exist.
 func sourceOf(t *testing.T, node *testbed.Node, matches func(netip.Addr) bool) uverbs.GID {
 	t.Helper()
+	if !isEthernet(t, node) {
+		t.Skip("only RoCE has IP addresses as GIDs")
+	}
 	for _, gid := range slices.Backward(must(node.Device.GIDs(0))(t)) {
 		if matches(gid.Addr) && gid.Type == uverbs.GIDRoCEv2 {
 			return gid
@@ -98,6 +101,17 @@ func TestDatagramComesApartAndIsAnswered(t *testing.T) {
 	})
 }
 
+func TestDatagramIsAnsweredOnEveryLinkLayer(t *testing.T) {
+	a, b := newEnds(t, datagrams)
+	b.postRecv(0, b.local(0, 200))
+	a.postRecv(0, a.local(0, 200))
+	a.do(work.Send{Inline: []byte("question"), Dest: a.destOf(b.qp.Endpoint(), uverbs.AHConfig{})})
+	got := b.receiveDatagram()
+	equal(t, "the sender's QPN", got.From.QPN, a.qp.Number())
+	expect.OK(t, b.qp.Reply(got, work.Send{Inline: []byte("answer")}))
+	equal(t, "the reply", string(a.receiveDatagram().Payload), "answer")
+}
+
 func TestDatagramLimits(t *testing.T) {
 	onEveryKernelInterface(t, func(t *testing.T, nodeA, nodeB *testbed.Node) {
 		a, b := newEnd(t, nodeA, datagrams), newEnd(t, nodeB, datagrams)
@@ -137,6 +151,9 @@ func TestMulticast(t *testing.T) {
 	expect.OK(t, leaver.qp.Attach(group))
 	if testbed.Real() && !testbed.Guest() {
 		return // sending would reach the user's network
+	}
+	if !isEthernet(t, b.Node) {
+		return // the switches forward only to those who have joined at the subnet manager
 	}
 	if testbed.Guest() {
 		// rxe gets its packets from the IP stack, which must be a member too.

@@ -229,8 +229,11 @@ func TestVanishedPeerIsExplained(t *testing.T) {
 	connect(a, b, impatient)
 	expect.OK(t, b.qp.Close())
 	expect.Error(t, a.fail(a.writeTo(b), work.StatusRetryExceeded), work.StatusRetryExceeded, "peer does not answer", "pureverbs doctor")
-	expect.Error(t, a.qp.Err(), work.StatusRetryExceeded,
-		"from "+must(a.qp.Query())(t).Source.String(), a.Device.Info().Netdev, fmt.Sprintf("to QP %d at %v", b.qp.Number(), b.qp.Endpoint().GID))
+	attr, peer := must(a.qp.Query())(t), b.qp.Endpoint().GID.String()
+	if !attr.Path.Global {
+		peer = fmt.Sprint("LID ", b.qp.Endpoint().LID)
+	}
+	expect.Error(t, a.qp.Err(), work.StatusRetryExceeded, "from "+attr.Source.String(), a.Device.Info().Netdev, fmt.Sprintf("to QP %d at %s", b.qp.Number(), peer))
 }
 
 func TestLatePeerIsRetried(t *testing.T) {
@@ -243,6 +246,9 @@ func TestLatePeerIsRetried(t *testing.T) {
 
 func TestPartitionAndHeal(t *testing.T) {
 	a, b := newEnds(t, uverbs.QPConfig{})
+	if !isEthernet(t, a.Node) {
+		t.Skip("a test can cut only a network interface")
+	}
 	connect(a, b, uverbs.ConnectConfig{AckTimeout: 20 * time.Millisecond, Retries: uverbs.RetryForever})
 	hasty, _ := connect(a.sibling(uverbs.QPConfig{}), b.sibling(uverbs.QPConfig{}), impatient)
 	heal := testbed.Cut(t, a.Node, b.Node)

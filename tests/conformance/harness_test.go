@@ -322,6 +322,8 @@ func (e *end) waiter() (result func() error) {
 // isSoftware reports whether the device runs on the host's CPU, with no adapter or wire.
 func isSoftware(node *testbed.Node) bool { return node.Device.Info().PCI == "" }
 
+func isEthernet(t *testing.T, node *testbed.Node) bool { return must(node.Device.Port(0))(t).Ethernet }
+
 // capsOf returns what the device's provider states beyond Features.
 func capsOf(node *testbed.Node) *provider.Caps { return verbs.Caps(node.Device) }
 

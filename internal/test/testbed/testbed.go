@@ -68,6 +68,17 @@ type Node struct {
 	netdev string
 }
 
+// IsRxe reports whether the device is Soft-RoCE or follows it, as those in process do.
+func (n *Node) IsRxe() bool { return n.Device.Info().Driver == "rxe" }
+
+// DefaultRetries returns the Retries of a connection that sets none. rxe would take 7 for no limit.
+func (n *Node) DefaultRetries() uverbs.Retries {
+	if n.IsRxe() {
+		return 6
+	}
+	return 7
+}
+
 // One returns a node.
 func One(t testing.TB) *Node {
 	t.Helper()

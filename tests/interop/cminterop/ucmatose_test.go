@@ -115,7 +115,7 @@ func TestUcmatoseAsClient(t *testing.T) {
 		qp := us.add(t, conn)
 		expect.OK(t, conn.Accept(ctx, qp, cm.Params{}))
 		// ucmatose asks for 5 and 0.
-		if attr, err := qp.Query(); err != nil || attr.Retries != 6 || attr.RNRRetries != uverbs.RetryForever {
+		if attr, err := qp.Query(); err != nil || attr.Retries != b.DefaultRetries() || attr.RNRRetries != uverbs.RetryForever {
 			t.Errorf("the queue pair has %+v (%v)", attr, err)
 		}
 	}
