@@ -5,6 +5,7 @@ package faults
 import (
 	"bufio"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
@@ -22,6 +23,7 @@ import (
 	"github.com/pureverbs/pureverbs/qp"
 	"github.com/pureverbs/pureverbs/socket"
 	"github.com/pureverbs/pureverbs/uverbs"
+	"github.com/pureverbs/pureverbs/work"
 )
 
 func needRxe(t *testing.T) (a, b *testbed.Node) {
@@ -38,6 +40,34 @@ func TestEmptySendSparesARepeatedRead(t *testing.T) {
 	needRxe(t)
 	if output := testbed.Shell(t, "repeated_read empty-send"); !strings.Contains(output, "success") {
 		t.Error(output)
+	}
+}
+
+// With its acknowledgements lost, the sender repeats writes that the peer has run together with the atomics behind them.
+func TestAtomicsBehindWritesSurviveLoss(t *testing.T) {
+	const rounds = 100
+	a, b := needRxe(t)
+	ctx := testbed.Context(t)
+	listener, err := keep(qp.Listen(on(b).newAddr(), qp.Config{Device: b.Device}))(t)
+	expect.OK(t, err)
+	hasty := uverbs.ConnectConfig{AckTimeout: 8 * time.Millisecond, Retries: uverbs.RetryForever}
+	client, err := keep(qp.Dial(ctx, listener.Addr().String(), qp.Config{Device: a.Device, QP: hasty}))(t)
+	expect.OK(t, err)
+	server, err := keep(listener.Accept(ctx))(t)
+	expect.OK(t, err)
+	shared, err := server.PD().Alloc(16, uverbs.RemoteWrite|uverbs.RemoteAtomic)
+	expect.OK(t, err)
+	old, err := client.PD().Alloc(8, uverbs.LocalWrite)
+	expect.OK(t, err)
+	netem := "tc qdisc replace dev " + b.Device.Info().Netdev + " root handle 1: netem limit 100000 loss "
+	testbed.Configure(t, netem+"30%", netem+"0%")
+	write := work.Send{Op: work.OpWrite, Inline: []byte("data"), Remote: shared.Remote().Slice(8, 16)}
+	add := work.Send{Op: work.OpFetchAdd, Add: 1, Local: []work.SGE{old.Slice(0, 8)}, Remote: shared.Remote().Slice(0, 8)}
+	for round := range uint64(rounds) {
+		expect.OK(t, client.Do(ctx, write, add))
+		if got := binary.NativeEndian.Uint64(old.Bytes()); got != round {
+			t.Fatalf("round %d fetched %d", round, got)
+		}
 	}
 }
 

@@ -21,7 +21,7 @@ type backlog struct {
 	starved, unplaced list
 	waiting           int
 	unstagedMessages  int // after the end, those that never were
-	// unattended counts the entries for which nobody waits. While there are any, the queue holds its pollers.
+	// unattended counts the entries and holds for which nobody waits. While there are any, the queue holds its pollers.
 	unattended int
 
 	spareEntries *entry
@@ -139,9 +139,12 @@ func (q *Queue) count(e *entry, sign int) {
 	if e.to.op != nil {
 		e.to.op.waiting += sign
 	}
-	if e.mode&awaited != 0 {
-		return
+	if e.mode&awaited == 0 {
+		q.countUnattended(sign)
 	}
+}
+
+func (q *Queue) countUnattended(sign int) {
 	q.unattended += sign
 	if q.unattended == 0 {
 		q.set.Release()

@@ -18,8 +18,9 @@ type batch struct {
 	ringing                   bool // whether a goroutine is posting, and will come back for next
 	doorbells                 uint64
 
-	lastRead Ticket
-	holds    fifo.Queue[hold]
+	lastRead     Ticket
+	holdsAtomics bool
+	holds        fifo.Queue[hold]
 }
 
 const (
@@ -36,8 +37,8 @@ func (q *Queue) stage(r *work.Send, mode Mode) {
 	}
 	// A request reports for the one before it, unless that would keep another caller waiting for something slow.
 	reportsForPrevious := q.lastHasMore || mode&More == 0 && q.isQuick(r, mode)
-	if q.lastRead > q.retired && isEmptyWrite(r) {
-		q.holds.Push(hold{request: q.staged, read: q.lastRead})
+	if q.mustHold(r) {
+		q.addHold(r, mode)
 		reportsForPrevious = false
 	}
 	n := len(q.next)

@@ -87,6 +87,7 @@ func (q *Queue) Init(qp *uverbs.QP, depth int, set *reactor.Set, broken func(err
 	q.qp, q.rules, q.set, q.broken = qp, &queue.Sends().SendRules, set, broken
 	q.slots, q.capacity = make([]slot, provider.RingSize(uint32(depth))), Ticket(depth-1)
 	q.maxUnsignaled = min(longestUnsignaledRun, depth/2-1)
+	q.holdsAtomics = verbs.Caps(qp.PD().Device()).FailsOnRepeats
 	q.Agree(Terms{MaxMessage: math.MaxInt})
 	return nil
 }

@@ -96,6 +96,9 @@ func (q *Queue) End(err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.state, q.err = ended, err
+	for q.holds.Len() > 0 {
+		q.liftHold()
+	}
 	for q.notices.Len() > 0 {
 		q.tell(q.notices.Pop(), err)
 	}

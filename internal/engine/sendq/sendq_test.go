@@ -40,7 +40,7 @@ func newRig(t *testing.T, depth int) *rig {
 	expect.OK(t, err)
 	t.Cleanup(func() { expect.OK(t, errors.Join(pollers.Close(), pd.Close())) })
 	r := &rig{poller: pollers.NextPoller()}
-	r.region, err = pd.Alloc(8, uverbs.LocalWrite|uverbs.RemoteRead)
+	r.region, err = pd.Alloc(8, uverbs.RemoteRead|uverbs.RemoteWrite|uverbs.RemoteAtomic)
 	expect.OK(t, err)
 	const receives = 1024
 	attachment, err := r.poller.Reserve(depth + receives)
@@ -170,6 +170,38 @@ func TestCrowdStopsYieldingWhileEveryPIsBusy(t *testing.T) {
 		r.Queue.Tick()
 		return joinsBatch()
 	})
+}
+
+func TestAtomicsWaitForEarlierWritesOnRxe(t *testing.T) {
+	r := newRig(t, 8)
+	r.holdsAtomics = true
+	request := func(op work.Op) work.Send {
+		return work.Send{Op: op, Add: 1, Local: []work.SGE{r.region.Slice(0, 8)}, Remote: r.region.Remote()}
+	}
+	read, put, add := request(work.OpRead), request(work.OpWrite), request(work.OpFetchAdd)
+	for _, batch := range []struct {
+		requests []work.Send
+		held     int
+	}{
+		{[]work.Send{read, add, add, put}, 0},
+		{[]work.Send{put, add, add}, 2},
+		{[]work.Send{put, read, add, put, add}, 3},
+	} {
+		var op Op
+		r.poller.Exclusively(func() {
+			if err := r.Start(&op, batch.requests); err != nil || len(r.next) != batch.held {
+				t.Errorf("%d of %d requests are held back (%v), want %d", len(r.next), len(batch.requests), err, batch.held)
+			}
+		})
+		if batch.held > 0 {
+			testbed.Await(t, "the held requests to go with no caller polling", func() bool {
+				r.mu.Lock()
+				defer r.mu.Unlock()
+				return len(r.next) == 0
+			})
+		}
+		expect.OK(t, op.Wait(testbed.Context(t)))
+	}
 }
 
 func TestEmptyWritesWaitForEarlierReads(t *testing.T) {

@@ -75,7 +75,7 @@ func (q *Queue) Submit(r *work.Send, to Completer, id uint64, mode Mode) error {
 // A request that has nothing to wait for is neither copied nor checked here. It is posted under
 // mu, so that it can be taken back if the queue pair refuses it as malformed.
 func (q *Queue) submit(r *work.Send, s *submission, mode Mode) error {
-	plain := q.lastRead <= q.retired || !isEmptyWrite(r)
+	plain := !q.mustHold(r)
 	if IsMessage(r.Op) && mode&(Control|Last) == 0 {
 		size := Length(r)
 		if err := q.admitMessage(r.Op, size); err != nil {
