@@ -48,6 +48,8 @@ type Conn struct {
 	qp    *uverbs.QP // to fail at the end
 	cause error      // of the end
 	ended func()     // or nil
+	// answered is whether the listener's acceptance has been sent, or has arrived.
+	answered bool
 }
 
 // An offer is what the peer's request or answer says, from this side's point of view.
@@ -202,9 +204,12 @@ func (c *Conn) finish(cause error) {
 	_ = c.seat.vacate() // the cause matters more
 }
 
-// refuse tells the dialer why a request that is not yet established ends. It expects the lock to be held.
+// refuse tells the dialer why a request that is not yet answered ends. It expects the lock to be held.
+//
+// After a rejection that follows the answer, Linux goes on repeating the answer, and
+// destroying the identifier would block for a minute. Destroying it alone stops that.
 func (c *Conn) refuse(reason string) {
-	if c.cause == nil && (c.phase == requested || c.phase == accepting) {
+	if c.cause == nil && !c.answered && (c.phase == requested || c.phase == accepting) {
 		explainRefusal(c.seat.id, reason)
 	}
 }
@@ -229,7 +234,7 @@ func (c *Conn) handle(_ *channel, event *abi.UCMEventResp) {
 	case abi.CMEventAddrResolved, abi.CMEventRouteResolved:
 		c.advance()
 	case abi.CMEventConnectResponse:
-		c.peer = offerOf(event)
+		c.peer, c.answered = offerOf(event), true
 		c.advance()
 	case abi.CMEventEstablished:
 		c.accepted()
@@ -242,7 +247,7 @@ func (c *Conn) handle(_ *channel, event *abi.UCMEventResp) {
 			if c.peer.mtu = smallerMTU(event, c.route.Path.MTU); c.peer.mtu != 0 {
 				c.advance()
 			} else {
-				c.finish(rejection(event))
+				c.finish(rejection(event, c.answered))
 			}
 		case established:
 			c.finish(errPeerDisconnected)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/cm"
+	"github.com/pureverbs/pureverbs/internal/handshake"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -200,6 +201,35 @@ func TestAbandonedConnect(t *testing.T) {
 		expect.Error(t, <-connected, want)
 		expect.Error(t, server.Accept(testbed.Context(t), server.qp, cm.Params{}), syscall.ECONNABORTED, "gave up")
 	}
+}
+
+func TestAbandonedAcceptEndsAtOnce(t *testing.T) {
+	a, b := testbed.Pair(t)
+	listener := listen(t, b)
+	abandon := func(server *end) error {
+		ctx, cancel := context.WithCancel(testbed.Context(t))
+		defer cancel()
+		return server.Accept(handshake.WithHooks(ctx, handshake.Hooks{Answered: cancel}), server.qp, cm.Params{})
+	}
+
+	// The dialer's confirmation races with the cancellation, so either side may succeed.
+	connected := resolve(t, a.Device, listener.Addr().String()).start(testbed.Context(t), cm.Params{})
+	if err := abandon(next(t, b.Device, listener)); err != nil {
+		expect.Error(t, err, context.Canceled)
+	}
+	if err := <-connected; errors.Is(err, uverbs.ErrRejected) {
+		expect.Error(t, err, uverbs.ErrRejected, "accepted, but closed")
+	}
+
+	// No confirmation can come now, and the kernel would repeat its answer for longer than a test's context lasts.
+	ctx := testbed.Context(t)
+	client := resolve(t, a.Device, listener.Addr().String())
+	connected = client.start(ctx, cm.Params{})
+	server := next(t, b.Device, listener)
+	testbed.Cut(t, a, b)
+	expect.Error(t, abandon(server), context.Canceled)
+	expect.OK(t, errors.Join(context.Cause(ctx), client.Close()))
+	expect.Error(t, <-connected, uverbs.ErrClosed)
 }
 
 func TestConnectAcrossACutLink(t *testing.T) {

@@ -64,11 +64,16 @@ func privateData(event *abi.UCMEventResp) []byte {
 	return bytes.Clone(param.PrivateData[:param.PrivateDataLen])
 }
 
-// rejection explains why a request of ours was turned down.
-func rejection(event *abi.UCMEventResp) error {
+// rejection explains why a request of ours was turned down. A listener that takes its answer back cannot give a reason.
+func rejection(event *abi.UCMEventResp, answered bool) error {
 	switch event.Status {
 	case kernel.RejectByProgram:
-		return &RejectError{Data: privateData(event)}
+		data := privateData(event)
+		if answered && len(bytes.TrimRight(data, "\x00")) == 0 {
+			data = make([]byte, MaxRejectData)
+			copy(data, handshake.AppendRejection(nil, "the listener accepted, but closed or stopped waiting before the confirmation came", len(data)))
+		}
+		return &RejectError{Data: data}
 	case kernel.RejectNoListener:
 		return errNoListener
 	case kernel.RejectStale:

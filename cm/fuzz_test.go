@@ -59,7 +59,7 @@ func FuzzRejection(f *testing.F) {
 				t.Errorf("after the MTU of code %d comes %d, so the attempts need not end", present, next)
 			}
 		}
-		err := rejection(event)
+		err := rejection(event, length%2 == 0)
 		if strings.ContainsFunc(err.Error(), func(r rune) bool { return !strconv.IsPrint(r) }) {
 			t.Errorf("%q does not print", err)
 		}

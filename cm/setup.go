@@ -155,7 +155,12 @@ func (s *setup) accept(ctx context.Context) error {
 		return err
 	}
 	answer := s.params.message(s.qp, agreed.readsIssued, agreed.readsServed)
-	if err := s.handOver(func(id kernel.CMID) error { return id.Accept(s.seat.uid, answer) }); err != nil {
+	err = s.handOver(func(id kernel.CMID) error {
+		err := id.Accept(s.seat.uid, answer)
+		s.answered = err == nil
+		return err
+	})
+	if err != nil {
 		return err
 	}
 	if answered := handshake.HooksOf(ctx).Answered; answered != nil {
