@@ -2,6 +2,7 @@ package qp_test
 
 import (
 	"errors"
+	"flag"
 	"net"
 	"net/netip"
 	"testing"
@@ -13,6 +14,8 @@ import (
 )
 
 func TestMain(m *testing.M) { testbed.Main(m) }
+
+var thousands = flag.Bool("thousands", false, "open 2,000 idle connections in place of 100, which takes minutes in an emulated guest")
 
 const everyRight = uverbs.RemoteRead | uverbs.RemoteWrite | uverbs.RemoteAtomic
 

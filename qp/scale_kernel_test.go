@@ -39,9 +39,9 @@ func cpuTime(t *testing.T) time.Duration {
 
 // This needs a kernel: the rings of in-process devices are on the heap that it measures.
 func TestThousandsOfIdleConnections(t *testing.T) {
-	count := 2000
-	if testing.Short() {
-		count = 100
+	count := 100
+	if *thousands {
+		count = 2000
 	}
 	node := testbed.One(t)
 	// Both ends are in the one domain. Probes are off, so that whatever CPU time is left is waste.
