@@ -4,6 +4,7 @@ import (
 	"errors"
 	"go/token"
 	"go/types"
+	"path"
 	"slices"
 	"strings"
 
@@ -13,7 +14,7 @@ import (
 // promised reports whether other modules can use a directory. The providers' entry points take internal types.
 func promised(dir string) bool {
 	top, _, _ := strings.Cut(dir, "/")
-	return !slices.Contains([]string{"cmd", "examples", "internal", "tests", "tools"}, top) && dir != "provider/rxe" && dir != "provider/mlx5"
+	return !slices.Contains([]string{"cmd", "examples", "internal", "tests", "tools"}, top) && path.Dir(dir) != "provider"
 }
 
 // loadSource returns the API of the module in root, and the packages of other modules that it depends on.
