@@ -85,9 +85,10 @@ func TestAutoDialOfLoopbackReachesTheServiceThere(t *testing.T) {
 	}
 }
 
-func TestSixHundredDialsAtOnce(t *testing.T) {
+func TestManyDialsAtOnce(t *testing.T) {
 	skipInShortGuest(t)
-	const dials, smallest = 600, 16 << 10
+	const smallest = 16 << 10
+	dials := *dialsAtOnce
 	a, b := testbed.Pair(t)
 	listener := listen(t, socket.ListenConfig{Device: b.Device, BufferSize: smallest, KeepAlive: -1}, "rdma", anyPort(b))
 	dialer := socket.Dialer{Device: a.Device, BufferSize: smallest, KeepAlive: -1}

@@ -3,6 +3,7 @@ package socket_test
 import (
 	"cmp"
 	"errors"
+	"flag"
 	"io"
 	"net"
 	"net/netip"
@@ -14,6 +15,8 @@ import (
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/socket"
 )
+
+var dialsAtOnce = flag.Int("dials", 160, "how many dials reach one listener at once in a guest; its backlog is 128")
 
 func TestMain(m *testing.M) { testbed.Main(m) }
 

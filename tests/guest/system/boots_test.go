@@ -23,6 +23,7 @@ type packageFlags = map[string][]string
 // exhaustiveFlags turn on what packages leave out for lack of time. -large-region has guests of its own.
 var exhaustiveFlags = packageFlags{
 	"./qp":                {"-thousands"},
+	"./socket":            {"-dials=600"},
 	"./tests/e2e/groups":  {"-full"},
 	"./tests/faults":      {"-every-call"},
 	"./tests/e2e/sockets": {"-full-size"},
