@@ -8,8 +8,8 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"regexp"
 	"slices"
-	"strings"
 )
 
 func main() {
@@ -24,21 +24,25 @@ func run(args []string, out io.Writer) error {
 		flags     = flag.NewFlagSet("tests/bench/native/run", flag.ExitOnError)
 		rounds    = flags.Int("rounds", 10, "times to measure each side")
 		laps      = flags.Int("laps", 64, fmt.Sprintf("laps of %d requests in a round", lapRequests))
-		only      = flags.String("only", "", "measure only the workloads with this `text` in their names, such as mlx5/request=send")
+		only      = flags.String("only", "", "measure only the workloads whose names match this `regexp`, such as mlx5/request=send")
 		csvPath   = flags.String("csv", "", "also write the table to this `file`")
 		benchPath = flags.String("bench", "", "write every round to this `file`, for benchstat")
 	)
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
-	list := slices.DeleteFunc(workloads(), func(w workload) bool { return !strings.Contains(w.String(), *only) })
+	selected, err := regexp.Compile(*only)
+	if err != nil {
+		return fmt.Errorf("-only: %w", err)
+	}
+	list := slices.DeleteFunc(workloads(), func(w workload) bool { return !selected.MatchString(w.String()) })
 	switch {
 	case flags.NArg() > 0:
 		return fmt.Errorf("%q is not a flag; see -h", flags.Arg(0))
 	case *rounds < 1 || *laps < 1:
 		return errors.New("-rounds and -laps must be at least 1")
 	case len(list) == 0:
-		return fmt.Errorf("no workload has %q in its name; they are like %v", *only, workloads()[0])
+		return fmt.Errorf("the name of no workload matches %q; they are like %v", *only, workloads()[0])
 	}
 	results, err := measure(list, *rounds, *laps)
 	if err != nil {

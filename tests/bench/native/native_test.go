@@ -112,7 +112,7 @@ func TestStandInCatchesCheats(t *testing.T) {
 }
 
 func TestBadFlags(t *testing.T) {
-	for _, args := range [][]string{{"-rounds", "0"}, {"-laps", "-1"}, {"-only", "efa"}, {"stray"}} {
+	for _, args := range [][]string{{"-rounds", "0"}, {"-laps", "-1"}, {"-only", "efa"}, {"-only", "("}, {"stray"}} {
 		if err := run(args, t.Output()); err == nil {
 			t.Errorf("%q was accepted", args)
 		}
