@@ -4,14 +4,9 @@ package bench
 
 import (
 	"context"
+	"encoding/binary"
 	"fmt"
-	"net/netip"
-	"runtime"
-	"slices"
-	"sync"
-	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
@@ -20,194 +15,151 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-const (
-	messageSize = 8
-	warmUp      = 320 // writes, which go round every ring more than once
-)
+// crowdRounds is the number of calls that each goroutine of a crowd makes in a lap.
+const crowdRounds = 16
 
-// A network is connections on one device, whose two ends share a Domain, as the queue pairs of request_bench.c share a CQ.
-type network struct {
-	config   qp.Config
-	listener *qp.Listener
-	target   *uverbs.MR
-	conns    []*qp.Conn
+// A connPair is the two ends of a connection with default settings, and the memory of a plan's requests.
+type connPair struct {
+	client, server *qp.Conn
+	region         *uverbs.MR // of the local data, if that is registered
+	local, target  [][]byte
+	remotes        []work.Remote
+	olds           []uint64 // what each atomic returned
 }
 
-func newNetwork(t testing.TB, node *testbed.Node, keepAlive time.Duration) *network {
-	domain, err := qp.NewDomain(node.Device, qp.DomainConfig{})
+func newConnPair(t testing.TB, node *testbed.Node, p *plan) *connPair {
+	c, config := &connPair{local: plainSlots(p), olds: make([]uint64, p.slots)}, qp.Config{Device: node.Device}
+	listener, err := qp.Listen(anyPort(node), config)
 	expect.OK(t, err)
-	t.Cleanup(func() { expect.OK(t, domain.Close()) })
-	n := &network{config: qp.Config{Domain: domain, KeepAlive: keepAlive}}
-	n.listener, err = qp.Listen(netip.AddrPortFrom(node.Addr, 0).String(), n.config)
+	defer listener.Close()
+	c.client, err = qp.Dial(t.Context(), listener.Addr().String(), config)
 	expect.OK(t, err)
-	t.Cleanup(func() { expect.OK(t, n.listener.Close()) })
-	n.target, err = domain.PD().Alloc(messageSize, uverbs.RemoteWrite)
+	t.Cleanup(func() { c.client.Close() })
+	c.server, err = listener.Accept(t.Context())
 	expect.OK(t, err)
-	return n
-}
+	t.Cleanup(func() { c.server.Close() })
 
-// growTo returns the nanoseconds that each new connection took.
-func (n *network) growTo(t testing.TB, count int) float64 {
-	start, before := time.Now(), len(n.conns)
-	for len(n.conns) < count {
-		client, err := qp.Dial(t.Context(), n.listener.Addr().String(), n.config)
+	if !p.plain && !p.first().inline {
+		c.region, err = c.client.PD().Alloc(p.memorySize(), uverbs.LocalWrite)
 		expect.OK(t, err)
-		server, err := n.listener.Accept(t.Context())
-		expect.OK(t, err)
-		n.conns = append(n.conns, client, server)
+		c.local = slots(p, c.region.Bytes())
 	}
-	return float64(time.Since(start)) / float64(count-before)
-}
-
-// interrupting makes a call give way to the other goroutines. On one CPU, and with a device that
-// completes inside the doorbell, calls would otherwise begin to overlap only when a time slice ends.
-type interrupting struct{ context.Context }
-
-func (c interrupting) Err() error {
-	runtime.Gosched()
-	return c.Context.Err()
-}
-
-// timeWrites returns the nanoseconds for each blocking write, with the goroutines going round conns. They
-// run from the start of the warm-up until after the last timed write, as the goroutines of a server would.
-func (n *network) timeWrites(t testing.TB, conns []*qp.Conn, goroutines, writes int) float64 {
-	ctx, remote, source := t.Context(), n.target.Remote(), testbed.Pattern(messageSize, 1)
-	var (
-		writers    sync.WaitGroup
-		written    atomic.Int64
-		start, end time.Time
-	)
-	first, last := int64(warmUp), int64(warmUp+writes)
-	settle()
-	for range goroutines {
-		writers.Go(func() {
-			if err := conns[0].Write(interrupting{ctx}, remote, source); err != nil {
-				t.Error(err)
-			}
-			for i, count := 0, int64(0); count < last; i++ {
-				if i == len(conns) {
-					i = 0
-				}
-				if err := conns[i].Write(ctx, remote, source); err != nil {
-					t.Error(err)
-					return
-				}
-				switch count = written.Add(1); count {
-				case first:
-					clear(n.target.Bytes())
-					start = time.Now()
-				case last:
-					end = time.Now()
-				}
-			}
-		})
+	if p.first().op == work.OpSend {
+		c.target = plainSlots(p)
+		return c
 	}
-	writers.Wait()
-	testbed.Check(t, n.target.Bytes(), 1)
-	return float64(end.Sub(start)) / float64(writes)
-}
-
-// A connSide makes the writes of a plan as blocking calls.
-type connSide struct {
-	ctx    context.Context
-	conn   *qp.Conn
-	target *uverbs.MR
-	writes []connWrite
-}
-
-type connWrite struct {
-	remote work.Remote
-	source []byte
-	at     int // in the target
-}
-
-func newConnSide(t testing.TB, node *testbed.Node, p *plan, _ bool) side {
-	n := newNetwork(t, node, 0)
-	n.growTo(t, 2)
-	size, _ := p.offsets(p.slots)
-	target, err := n.config.Domain.PD().Alloc(size, uverbs.RemoteWrite)
+	target, err := c.server.PD().Alloc(p.memorySize(), uverbs.RemoteRead|uverbs.RemoteWrite|uverbs.RemoteAtomic)
 	expect.OK(t, err)
-	c := &connSide{ctx: t.Context(), conn: n.conns[0], target: target}
-	for _, r := range p.requests() {
-		if r.op != work.OpWrite {
-			t.Fatalf("the benchmark has no blocking form of a %v", r.op)
-		}
-		_, at := p.offsets(r.slot)
-		c.writes = append(c.writes, connWrite{target.Remote().Slice(at, at+r.size), testbed.Pattern(r.size, uint64(r.slot)), at})
+	c.target = slots(p, target.Bytes())
+	for i := range p.slots {
+		c.remotes = append(c.remotes, target.Remote().Slice(i*p.slotSize, (i+1)*p.slotSize))
 	}
 	return c
 }
 
-func (c *connSide) lap() error {
-	for i := range c.writes {
-		w := &c.writes[i]
-		if err := c.conn.Write(c.ctx, w.remote, w.source); err != nil {
+// call returns the function that makes the request of a slot.
+func (c *connPair) call(op work.Op) func(ctx context.Context, slot int) error {
+	switch op {
+	case work.OpWrite:
+		return func(ctx context.Context, i int) error { return c.client.Write(ctx, c.remotes[i], c.local[i]) }
+	case work.OpRead:
+		return func(ctx context.Context, i int) error { return c.client.Read(ctx, c.remotes[i], c.local[i]) }
+	case work.OpFetchAdd:
+		return func(ctx context.Context, i int) (err error) {
+			c.olds[i], err = c.client.FetchAdd(ctx, c.remotes[i], operand)
+			return err
+		}
+	case work.OpCompareSwap:
+		return func(ctx context.Context, i int) (err error) {
+			c.olds[i], err = c.client.CompareSwap(ctx, c.remotes[i], 0, operand)
+			return err
+		}
+	case work.OpSend:
+		return func(ctx context.Context, i int) error {
+			if err := c.client.Send(ctx, c.local[i]); err != nil {
+				return err
+			}
+			_, err := c.server.Recv(ctx, c.target[i])
 			return err
 		}
 	}
-	return nil
+	panic(fmt.Sprint("the benchmark has no blocking form of a ", op))
 }
 
-func (c *connSide) finish(t testing.TB, _ int) {
-	for slot, w := range c.writes {
-		testbed.Check(t, c.target.Bytes()[w.at:][:len(w.source)], uint64(slot))
+// expectResults returns the check of a side that makes each request so many times in a lap.
+func (c *connPair) expectResults(op work.Op, rounds int) func(testing.TB, int) {
+	switch op {
+	case work.OpRead:
+		return expectCopies(c.target, c.local)
+	case work.OpWrite, work.OpSend:
+		return expectCopies(c.local, c.target)
 	}
-	expect.OK(t, c.conn.Close())
-}
-
-// BenchmarkCrowd sets the blocking writes of 64 goroutines against C's lone write. Their cost depends
-// on how the scheduler interleaves them, so it is a mean over many time slices, and has no record.
-func BenchmarkCrowd(b *testing.B) {
-	const goroutines, writes = 64, 8000
-	node := testbed.One(b)
-	n := newNetwork(b, node, 0)
-	n.growTo(b, 2)
-	var each []float64
-	for b.Loop() {
-		each = append(each, n.timeWrites(b, n.conns[:1], goroutines, writes))
-	}
-	p := blockingWrite.load.plan(0)
-	inC := fastest(startTwin(b, node).run(b, p)).least() / float64(p.slots)
-	b.ReportMetric(0, "ns/op")
-	b.ReportMetric(median(each), "Go-ns/msg")
-	b.ReportMetric(inC, "C-ns/msg")
-	b.ReportMetric(median(each)/inC, "Go/C")
-}
-
-func median(values []float64) float64 {
-	sorted := slices.Sorted(slices.Values(values))
-	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
-}
-
-// BenchmarkScale goes round ever more connections, and reports costs relative to the first step's.
-// Keep-alive is off, since it is a cost for each second and not for each message.
-func BenchmarkScale(b *testing.B) {
-	n := newNetwork(b, testbed.One(b), -1)
-	n.growTo(b, 2)
-	const writes = 2000
-	one := n.timeWrites(b, n.conns[:1], 1, writes)
-	var firstSetUp float64
-	for _, count := range []int{20, 200, 2000} {
-		setUp := n.growTo(b, count)
-		if firstSetUp == 0 {
-			firstSetUp = setUp
+	return func(t testing.TB, laps int) {
+		want, wantOld := uint64(operand), uint64(operand)
+		if op == work.OpFetchAdd {
+			want = uint64(laps*rounds) * operand
+			wantOld = want - operand
 		}
-		b.Run(fmt.Sprintf("connections=%d", count), func(b *testing.B) {
-			var each []float64
-			for b.Loop() {
-				each = append(each, n.timeWrites(b, n.conns, 1, writes))
+		for i, word := range c.target {
+			if got := binary.NativeEndian.Uint64(word); got != want || c.olds[i] != wantOld {
+				t.Errorf("atomic %d left %d and returned %d, want %d and %d", i, got, c.olds[i], want, wantOld)
 			}
-			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(median(each), "ns/msg")
-			b.ReportMetric(median(each)/one, "msg/one-conn")
-			b.ReportMetric(setUp, "ns/set-up")
-			b.ReportMetric(setUp/firstSetUp, "set-up/first")
+		}
+	}
+}
+
+func newConnSide(t testing.TB, node *testbed.Node, p *plan, callers int) side {
+	c, ctx, op := newConnPair(t, node, p), t.Context(), p.first().op
+	if callers > 1 {
+		return newCrowdSide(t, c, op, callers)
+	}
+	call := c.call(op)
+	return &callSide{count: p.slots, check: c.expectResults(op, 1), run: func() error {
+		for i := range p.slots {
+			if err := call(ctx, i); err != nil {
+				return err
+			}
+		}
+		return nil
+	}}
+}
+
+// newCrowdSide gives each goroutine a slot. Its first call of a lap lets the others begin theirs.
+func newCrowdSide(t testing.TB, c *connPair, op work.Op, callers int) side {
+	call, ctx, check := c.call(op), t.Context(), c.expectResults(op, crowdRounds)
+	first := context.Context(interrupting{ctx})
+	var tasks []func() error
+	for i := range callers {
+		if op == work.OpSend { // since any goroutine may get any message
+			copy(c.local[i], c.local[0])
+		}
+		tasks = append(tasks, func() error {
+			err := call(first, i)
+			for round := 1; round < crowdRounds && err == nil; round++ {
+				err = call(ctx, i)
+			}
+			return err
 		})
 	}
+	return &callSide{run: together(t, tasks...), count: callers * crowdRounds, check: check}
 }
 
-func TestBlockingWritesRun(t *testing.T) {
-	n := newNetwork(t, testbed.One(t), 0)
-	n.growTo(t, 2)
-	n.timeWrites(t, n.conns, 4, 16)
+// newBatchSide makes one call of do for each batch of writes.
+func newBatchSide(t testing.TB, node *testbed.Node, p *plan, do func(*qp.Conn, context.Context, ...work.Send) error) side {
+	c, ctx, batch := newConnPair(t, node, p), t.Context(), p.batch()
+	writes := make([]work.Send, p.slots)
+	for i := range writes {
+		writes[i] = work.Send{Op: work.OpWrite, Remote: c.remotes[i], Inline: c.local[i]}
+		if c.region != nil {
+			writes[i].Inline, writes[i].Local = nil, []work.SGE{c.region.Slice(i*p.slotSize, i*p.slotSize+p.first().size)}
+		}
+	}
+	return &callSide{count: p.slots, check: expectCopies(c.local, c.target), run: func() error {
+		for i := 0; i < len(writes); i += batch {
+			if err := do(c.client, ctx, writes[i:i+batch]...); err != nil {
+				return err
+			}
+		}
+		return nil
+	}}
 }

@@ -5,26 +5,58 @@ package bench
 import (
 	"cmp"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/qp"
+	"github.com/pureverbs/pureverbs/tests/internal/connectx/control"
 )
-
-// timedLaps follow one lap that warms up.
-const timedLaps = 4
 
 // A side is a layer of the library, set up to follow a plan.
 type side interface {
 	lap() error
-	// finish checks that the work of so many laps was done, and frees the queues.
+	// requests returns the number in a lap.
+	requests() int
+	// finish checks that the work of so many laps was done.
 	finish(t testing.TB, laps int)
 }
 
-var layers = map[layer]func(t testing.TB, node *testbed.Node, p *plan, singleGoroutine bool) side{
-	verbsLayer: newVerbsSide,
-	connLayer:  newConnSide,
+func newSide(t testing.TB, node *testbed.Node, r row, p *plan) side {
+	switch r.layer {
+	case verbsLayer:
+		return newVerbsSide(t, node, p, false)
+	case connLayer:
+		return newConnSide(t, node, p, r.callers)
+	case doLayer:
+		return newBatchSide(t, node, p, (*qp.Conn).Do)
+	case roundTripLayer:
+		return newRoundTripSide(t, node, p)
+	case oneWayLayer:
+		return newOneWaySide(t, node, p)
+	case pooledMessageLayer, registeredMessageLayer:
+		return newMessageSide(t, node, p, r.layer == pooledMessageLayer)
+	case heapLayer:
+		return newHeapSide(t, node, p)
+	case heapBarrierLayer:
+		return newBarrierSide(t, p, newHeaps(t, node))
+	case groupBarrierLayer:
+		return newBarrierSide(t, p, newGroups(t, node))
+	}
+	panic("the layer of this row has no side: " + r.name)
+}
+
+// A tallied side knows how many laps it has run.
+type tallied struct {
+	side
+	laps int
+}
+
+func (s *tallied) lap() error {
+	s.laps++
+	return s.side.lap()
 }
 
 // A run is the timed laps of one side.
@@ -49,18 +81,39 @@ func fastest(runs []run) run {
 }
 
 // runOurs also returns the allocations in a lap.
-func runOurs(t testing.TB, s side) (ours run, allocations int) {
+func runOurs(t testing.TB, s side) (ours run, allocations float64) {
 	laps, base := make([]lap, 0, 1+timedLaps), time.Now()
 	settle()
-	mean := testing.AllocsPerRun(timedLaps, func() { // it adds the lap that warms up
+	allocations = testing.AllocsPerRun(timedLaps, func() { // it adds the lap that warms up
 		before := time.Since(base)
 		start := time.Since(base)
 		err := s.lap()
 		laps = append(laps, lap{Elapsed: time.Since(base) - start, Empty: start - before})
 		expect.OK(t, err)
 	})
-	s.finish(t, len(laps))
-	return run{Laps: laps[1:]}, int(mean)
+	return run{Laps: laps[1:]}, allocations
+}
+
+// countDoorbells returns those that the ConnectX model gets in one more lap.
+func countDoorbells(t testing.TB, s side) float64 {
+	before := doorbellsSoFar(t)
+	expect.OK(t, s.lap())
+	return float64(doorbellsSoFar(t) - before)
+}
+
+// doorbellsSoFar keeps the CPU busy while it asks. The clock of an idle guest would
+// jump from timer to timer, until connections probe their peers.
+func doorbellsSoFar(t testing.TB) int64 {
+	var answered atomic.Bool
+	defer answered.Store(true)
+	go func() {
+		for !answered.Load() {
+			spin()
+		}
+	}()
+	counters, err := control.Counters(control.AllQPs)
+	expect.OK(t, err)
+	return int64(counters.Doorbells)
 }
 
 // settle outlasts the time for which the Go runtime's monitor wakes every few microseconds after

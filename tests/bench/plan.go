@@ -28,14 +28,22 @@ const (
 	idStep
 )
 
-// leastLap is the fewest requests in a lap. The model takes long over each doorbell, so laps are short.
-const leastLap = 2 * depth
+// timedLaps follow one lap that warms up.
+const timedLaps = 4
+
+// lapLength returns the fewest requests in a lap. The model takes long over each doorbell, so laps are short.
+func (l load) lapLength() int {
+	const mostBytes = 1 << 20
+	return max(2, min(2*depth, mostBytes/max(l.requests[0].size, 1)))
+}
 
 // A plan is one lap of a load, spelled out so that both sides only have to follow it.
 // Each request has a slot of memory to itself: its local bytes, headroom, and its remote bytes.
 type plan struct {
 	transport uverbs.Transport
 	srq       bool
+	plain     bool
+	late      bool
 	pairs     int
 	// looped makes each sender its own receiver, since a window is revoked through the queue pair that bound it.
 	looped    bool
@@ -60,9 +68,9 @@ type plannedRequest struct {
 }
 
 func (l load) plan(inlineLimit int) *plan {
-	p := &plan{transport: l.transport, srq: l.srq, pairs: max(l.pairs, 1), maxInline: 64, slotSize: 64}
+	p := &plan{transport: l.transport, srq: l.srq, plain: l.plain, late: l.late, pairs: max(l.pairs, 1), maxInline: 64, slotSize: 64}
 	pending := 0
-	for i := range max(leastLap/l.batch, p.pairs) {
+	for i := range max(l.lapLength()/l.batch, p.pairs) {
 		s := step{pair: i % p.pairs}
 		for j := range l.batch {
 			r := l.requests[p.slots%len(l.requests)]
@@ -139,17 +147,26 @@ func (p *plan) tally() (sum uint64) {
 	return sum
 }
 
+var bit = map[bool]int{true: 1}
+
 // script returns the lines that have request_bench run the plan.
-func (p *plan) script(laps int) string {
-	bit := map[bool]int{true: 1}
+func (p *plan) script() string {
 	var text strings.Builder
-	fmt.Fprintln(&text, "queues", p.transport, p.pairs, bit[p.srq], bit[p.looped], p.maxInline, p.slots, p.slotSize)
+	fmt.Fprintln(&text, "queues", p.transport, p.pairs, bit[p.srq], bit[p.looped], bit[p.plain], bit[p.late], p.maxInline, p.slots, p.slotSize)
 	for _, s := range p.steps {
 		fmt.Fprintln(&text, "step", s.pair, s.completions)
 		for _, r := range s.requests {
 			fmt.Fprintln(&text, "request", r.id, r.receiveID, r.size, r.sges, bit[r.inline], bit[r.signaled], r.op)
 		}
 	}
-	fmt.Fprintln(&text, "run", laps)
+	fmt.Fprintln(&text, "run", timedLaps)
 	return text.String()
 }
+
+// summary returns the line that has rsocket_bench or ucx_bench run the plan, whose requests are all alike.
+func (p *plan) summary(kind string) string {
+	return fmt.Sprintln(kind, p.first().size, p.batch(), p.slots, bit[p.late], timedLaps)
+}
+
+func (p *plan) first() request { return p.steps[0].requests[0].request }
+func (p *plan) batch() int     { return len(p.steps[0].requests) }

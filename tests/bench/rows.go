@@ -7,20 +7,31 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A row is a load that C and a layer of the library both run.
+// A row is a load that a layer of the library and its peer both run.
 type row struct {
 	name  string
 	load  load
 	layer layer
-	goal  float64 // for the ratio of our instructions to C's
+	goal  float64 // for the ratio of our instructions to the peer's
+	// callers is the number of goroutines that share the calls, if there are several. The peer always has one thread.
+	callers int
 }
 
-// A layer is the package through which our side of a row makes its requests. C always uses the verbs.
+// A layer is the calls with which our side of a row makes its requests. The peer is
+// rsockets for streams, UCX for the transfers of a heap, and otherwise libibverbs.
 type layer int
 
 const (
 	verbsLayer layer = iota
-	connLayer        // blocking calls of package qp
+	connLayer        // a blocking call of qp.Conn for each request
+	doLayer          // Conn.Do for each batch
+	roundTripLayer
+	oneWayLayer
+	pooledMessageLayer     // Sender.SendBuffer
+	registeredMessageLayer // Sender.Send
+	heapLayer
+	heapBarrierLayer
+	groupBarrierLayer
 )
 
 // A load is some requests, which repeat in turn, and the queues that carry them.
@@ -33,6 +44,10 @@ type load struct {
 	pairs int
 	// onePoll has every sender post before the poll. Otherwise each post has a poll of its own.
 	onePoll bool
+	// plain has the data in memory that is not registered, so that it must be copied.
+	plain bool
+	// late has the first poll after each post find nothing, as it does on a card.
+	late bool
 }
 
 // A request is for the send queue. One that uses up a receive comes with that receive, which has as many SGEs.
@@ -76,7 +91,7 @@ type namedLoad struct {
 
 var (
 	smallWrite = namedLoad{"write, 8 B inline", rc(inline(work.OpWrite, 8))}
-	pageRead   = namedLoad{"read, 4 KiB", rc(gather(work.OpRead, 4096, 1))}
+	smallRead  = namedLoad{"read, 64 B", rc(gather(work.OpRead, 64, 1))}
 	smallSend  = namedLoad{"send, 64 B", rc(gather(work.OpSend, 64, 1))}
 )
 
@@ -96,7 +111,7 @@ var verbsLoads = []namedLoad{
 	{"write with immediate, empty", rc(request{op: work.OpWriteImm})},
 	{"write with immediate, 8 B inline", rc(inline(work.OpWriteImm, 8))},
 	{"write with immediate, 4 KiB", rc(gather(work.OpWriteImm, 4096, 1))},
-	pageRead,
+	{"read, 4 KiB", rc(gather(work.OpRead, 4096, 1))},
 	{"read, 4 KiB in 2 SGEs", rc(gather(work.OpRead, 4096, 2))},
 	{"read, 4 KiB in 4 SGEs", rc(gather(work.OpRead, 4096, 4))},
 	{"fetch-add", rc(gather(work.OpFetchAdd, 8, 1))},
@@ -135,14 +150,12 @@ var verbsLoads = []namedLoad{
 		gather(work.OpSend, 1024, 2), gather(work.OpWriteImm, 4096, 1), inline(work.OpSendImm, 32), inline(work.OpSend, 64))},
 }
 
-// blockingWrite is also what BenchmarkCrowd divides among goroutines.
-var blockingWrite = row{name: "Conn.Write, 8 B inline", load: smallWrite.inBatchesOf(1), layer: connLayer, goal: 1.8}
-
 // rowsByDriver lists what is counted and recorded on each kind of device.
 // On rxe nearly all instructions are the kernel's, so a few rows say everything.
+// They are small, since a timer tick would meet most laps of large ones.
 var rowsByDriver = map[string][]row{
-	"mlx5": append(aloneAndInBatches(verbsLoads, 1.0, 0.8), blockingWrite),
-	"rxe":  append(aloneAndInBatches([]namedLoad{smallWrite, pageRead, smallSend}, 1.0, 1.0), blockingWrite),
+	"mlx5": append(aloneAndInBatches(verbsLoads, 1.0, 0.8), callRows...),
+	"rxe":  append(aloneAndInBatches([]namedLoad{smallWrite, smallRead, smallSend}, 1.0, 1.0), blockingWrite),
 }
 
 func (n namedLoad) inBatchesOf(batch int) load {

@@ -213,6 +213,8 @@ func (v *verbsSide) lap() (err error) {
 	return nil
 }
 
+func (v *verbsSide) requests() int { return v.plan.slots }
+
 func (v *verbsSide) finish(t testing.TB, laps int) {
 	if want := uint64(laps) * v.plan.tally(); v.tally != want {
 		t.Errorf("our completions add up to %d, and the plan's to %d", v.tally, want)

@@ -6,6 +6,7 @@ import (
 	"encoding/csv"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"slices"
 	"strconv"
@@ -19,13 +20,12 @@ type Row struct {
 	Name    string
 	Goal    float64 // for Ratio
 	Ours, C float64 // both thread-safe
-	Way     string  // the calls with which C is fastest
+	Way     string  // the calls with which C is fastest, or its library
+	// Allocations and Doorbells are ours for each request. The latter is 0 where it is not counted.
+	Allocations, Doorbells float64
 
 	// These are measured only for a record, and are 0 where there is no such mode.
 	SingleGoroutine, LockFreeC float64
-
-	// Allocations is the number in a lap of ours. It is not recorded, since it must be 0.
-	Allocations int
 }
 
 // Ratio is our cost as a multiple of C's.
@@ -43,14 +43,19 @@ func (r Record) Find(name string) (Row, bool) {
 	return r[i], true
 }
 
-// Judge returns an error if a measured row allocates, has no record, or is worse than its record by more than Tolerance.
+// rareAllocations is how many a request may gain, since the runtime's own queues grow now and then
+// among many goroutines. It is less than one in a lap of 64 requests.
+const rareAllocations = 0.01
+
+// Judge returns an error if a measured row has no record, or if its ratio or its
+// allocations are worse than the record's by more than Tolerance.
 func (r Record) Judge(measured Row) error {
 	recorded, found := r.Find(measured.Name)
 	switch {
-	case measured.Allocations > 0:
-		return fmt.Errorf("%s: a lap makes %d allocations", measured.Name, measured.Allocations)
 	case !found:
 		return fmt.Errorf("%s: the row has no record", measured.Name)
+	case measured.Allocations > recorded.Allocations*(1+Tolerance)+rareAllocations:
+		return fmt.Errorf("%s: a request makes %.2f allocations, and %.2f are recorded", measured.Name, measured.Allocations, recorded.Allocations)
 	case measured.Ours <= 0 || measured.C <= 0:
 		return fmt.Errorf("%s: no instructions were counted", measured.Name)
 	case measured.Ratio() > recorded.Ratio()*(1+Tolerance):
@@ -78,12 +83,12 @@ func (r Record) Covers(names []string) error {
 }
 
 // The ratio is in the file for its readers. Read takes it from the counts.
-var header = []string{"row", "way of C", "ratio", "goal", "pureverbs", "C", "SingleGoroutine", "lock-free C"}
+var header = []string{"row", "way of C", "ratio", "goal", "pureverbs", "C", "SingleGoroutine", "lock-free C", "allocations", "doorbells"}
 
 const firstNumber = 3
 
 func (r *Row) numbers() []*float64 {
-	return []*float64{&r.Goal, &r.Ours, &r.C, &r.SingleGoroutine, &r.LockFreeC}
+	return []*float64{&r.Goal, &r.Ours, &r.C, &r.SingleGoroutine, &r.LockFreeC, &r.Allocations, &r.Doorbells}
 }
 
 // Read reads a file of tab-separated values that Write has written.
@@ -124,7 +129,7 @@ func (r Record) Write(path string) error {
 	for _, row := range r {
 		cells := []string{row.Name, row.Way, fmt.Sprintf("%.3f", row.Ratio())}
 		for _, number := range row.numbers() {
-			cells = append(cells, fmt.Sprintf("%.1f", *number))
+			cells = append(cells, strconv.FormatFloat(math.Round(*number*100)/100, 'f', -1, 64))
 		}
 		lines = append(lines, cells)
 	}

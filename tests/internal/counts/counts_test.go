@@ -25,7 +25,10 @@ func TestJudge(t *testing.T) {
 	expect.OK(t, record.Judge(Row{Name: "read", Ours: 100, C: 500}))
 	expect.OK(t, record.Judge(Row{Name: "read", Ours: 800, C: 1000}))
 	expect.Text(t, record.Judge(Row{Name: "read", Ours: 400, C: 470}), "worse")
-	expect.Text(t, record.Judge(Row{Name: "read", Ours: 100, C: 500, Allocations: 1}), "allocations")
+	expect.Text(t, record.Judge(Row{Name: "read", Ours: 100, C: 500, Allocations: 1.0 / 64}), "allocations")
+	allocating := Record{{Name: "read", Ours: 400, C: 500, Allocations: 15}}
+	expect.OK(t, allocating.Judge(allocating[0]))
+	expect.Text(t, allocating.Judge(Row{Name: "read", Ours: 400, C: 500, Allocations: 16}), "allocations")
 	expect.Text(t, record.Judge(Row{Name: "write", Ours: 100, C: 500}), "no record")
 	expect.Text(t, record.Judge(Row{Name: "read"}), "no instructions")
 }
@@ -38,7 +41,7 @@ func TestCovers(t *testing.T) {
 
 func TestFiles(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "record.tsv")
-	record := Record{{Name: "read, alone", Goal: 1, Ours: 400.5, C: 500, Way: "wr, poll_cq", SingleGoroutine: 390, LockFreeC: 480}}
+	record := Record{{Name: "read, alone", Goal: 1, Ours: 400.5, C: 500, Way: "wr, poll_cq", SingleGoroutine: 390, LockFreeC: 480, Allocations: 0.25, Doorbells: 9}}
 	expect.OK(t, record.Write(path))
 	text, err := os.ReadFile(path)
 	expect.OK(t, err)
@@ -49,7 +52,7 @@ func TestFiles(t *testing.T) {
 	if got, err := readWith("\n", "\r\n\r\n"); err != nil || !slices.Equal(got, record) {
 		t.Errorf("got %v, %v; want %v", got, err, record)
 	}
-	for _, damage := range [][3]string{{"400.5", "fast", "read, alone"}, {"500.0", "0", "not positive"}, {"\t390.0", "", "line 2"}, {"goal", "aim", "columns"}} {
+	for _, damage := range [][3]string{{"400.5", "fast", "read, alone"}, {"500", "0", "not positive"}, {"\t390", "", "line 2"}, {"goal", "aim", "columns"}} {
 		_, err := readWith(damage[0], damage[1])
 		expect.Text(t, err, damage[2])
 	}

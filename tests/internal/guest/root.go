@@ -13,7 +13,7 @@ var rootPackages = []string{
 	"base-files", "busybox-static", "dash", "coreutils", "grep", "sed", "util-linux", "kmod", "iproute2",
 	"libc-bin", "bash", // ldd is a script for bash
 	"libibverbs-dev", "ibverbs-providers", "ibverbs-utils", "librdmacm-dev", "rdmacm-utils",
-	"libfabric-dev", "libfabric-bin", "perftest", "curl",
+	"libfabric-dev", "libfabric-bin", "libucx-dev", "perftest", "curl",
 }
 
 // rootFiles stand in for what the packages' scripts would have written.

@@ -8,14 +8,13 @@
  *
  * A plan is a "queues" line, steps with their requests, and a "run" line:
  *
- *   queues RC|UC|UD PAIRS SHARED LOOPED MAX-INLINE SLOTS SLOT-SIZE
+ *   queues RC|UC|UD PAIRS SHARED LOOPED PLAIN LATE MAX-INLINE SLOTS SLOT-SIZE
  *   step PAIR COMPLETIONS
  *   request ID RECEIVE-ID SIZE SGES INLINE SIGNALED OPERATION
  *   run LAPS
  *
- * tests/bench/plan.go defines these. For each plan the program prints a JSON array with each
- * way's name, the tally of its completions, and the nanoseconds of each lap after the first.
- * It exits with a message if a request fails, or if its data does not arrive.
+ * tests/bench/plan.go defines these. For each plan the program prints a JSON array with the
+ * laps of each way. It exits with a message if a request fails, or if its data does not arrive.
  */
 #include <endian.h>
 #include <err.h>
@@ -23,9 +22,9 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "laps.h"
 #include "rc.h"
 
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
@@ -35,7 +34,7 @@
 enum { DEPTH = 32, CQ_SIZE = 64, MAX_SGE = 4, HEADROOM = 64, OPERAND = 0x01020304 };
 enum { ID_RECEIVE = 1, ID_IMMEDIATE = 2 };
 
-enum { MAX_PAIRS = 64, MAX_REQUESTS = 1024, MAX_LAPS = 64, GRH_SIZE = 40, QKEY = 0x11111111 };
+enum { MAX_PAIRS = 64, MAX_REQUESTS = 1024, GRH_SIZE = 40, QKEY = 0x11111111 };
 
 /* How a request names its data. MIXED stands for a layout or an opcode that varies within a plan. */
 enum { INLINE, ONE_SGE, SGE_LIST, MIXED = -1 };
@@ -47,6 +46,8 @@ struct request {
 	int layout;
 	unsigned size;
 	unsigned char *local_data, *remote_data;
+	/* The same two, or plain memory that is copied through them. Only a message is copied at its target. */
+	unsigned char *user_data, *user_target;
 };
 
 struct step {
@@ -62,7 +63,8 @@ static bool lock_free, has_extended_poll = true;
 
 static struct {
 	enum ibv_qp_type transport;
-	unsigned pairs, slots, slot_size;
+	unsigned pairs, plain, late, slots, slot_size;
+	unsigned char *plain_memory;
 	struct ibv_pd *pd;
 	struct ibv_mr *mr;
 	struct ibv_cq *cq;
@@ -185,8 +187,8 @@ static bool read_queues(const char *line)
 	char transport[3];
 	unsigned shared, looped, max_inline;
 
-	if (plan.pd || sscanf(line, "queues %2s %u %u %u %u %u %u", transport, &plan.pairs, &shared, &looped, &max_inline,
-			      &plan.slots, &plan.slot_size) != 7)
+	if (plan.pd || sscanf(line, "queues %2s %u %u %u %u %u %u %u %u", transport, &plan.pairs, &shared, &looped, &plan.plain,
+			      &plan.late, &max_inline, &plan.slots, &plan.slot_size) != 9)
 		return false;
 	plan.transport = !strcmp(transport, "RC") ? IBV_QPT_RC : !strcmp(transport, "UC") ? IBV_QPT_UC : !strcmp(transport, "UD") ? IBV_QPT_UD : 0;
 	if (!plan.transport || plan.pairs > MAX_PAIRS || plan.slots > MAX_REQUESTS)
@@ -197,6 +199,8 @@ static bool read_queues(const char *line)
 	plan.steps_end = steps;
 	plan.pd = created(ibv_alloc_pd(port.context), "allocate PD");
 	plan.mr = created(ibv_reg_mr(plan.pd, created(valloc(size), "allocate"), size, RC_ACCESS | IBV_ACCESS_MW_BIND), "register");
+	if (plan.plain)
+		plan.plain_memory = created(valloc(size), "allocate");
 	create_cq();
 	if (shared)
 		plan.srq = created(ibv_create_srq(plan.pd, &(struct ibv_srq_init_attr){.attr = {DEPTH, MAX_SGE, 0}}), "create SRQ");
@@ -301,8 +305,10 @@ static bool read_request(const char *line)
 		.layout = is_inline ? INLINE : sges == 1 ? ONE_SGE : SGE_LIST,
 		.size = size,
 		.local_data = slot,
+		.user_data = plan.plain ? plan.plain_memory + (slot - (unsigned char *)plan.mr->addr) : slot,
 		.remote_data = slot + plan.slot_size + HEADROOM,
 	};
+	r->user_target = receive_id ? r->user_data + plan.slot_size + HEADROOM : r->remote_data;
 	split(r->local, r->send.num_sge, r->local_data, size);
 	set_operands(r, step);
 	if (receive_id)
@@ -332,6 +338,7 @@ static void tear_down(void)
 	check(ibv_dereg_mr(plan.mr), "deregister");
 	check(ibv_dealloc_pd(plan.pd), "free PD");
 	free(memory);
+	free(plan.plain_memory);
 	memset(&plan, 0, sizeof(plan));
 }
 
@@ -340,10 +347,8 @@ static void tear_down(void)
  * is compiled once for each kind of request, and only a mixed plan chooses as it goes.
  */
 
-struct way {
-	const char *name;
-	bool builders, extended_poll;
-};
+/* A plan has at most one of these. A PLAIN one has lone reads, writes or sends, of one SGE. */
+enum setting { CONNECTED, DATAGRAM, PLAIN, LATE };
 
 ALWAYS_INLINE void build(struct ibv_qp_ex *qp, const struct request *r, int opcode, int layout, bool datagram)
 {
@@ -426,13 +431,17 @@ ALWAYS_INLINE int poll_extended(int want, uint64_t *tally)
 	return count;
 }
 
-ALWAYS_INLINE uint64_t lap_as(bool builders, bool extended_poll, int opcode, int layout, bool datagram)
+ALWAYS_INLINE uint64_t lap_as(bool builders, bool extended_poll, int opcode, int layout, enum setting setting)
 {
 	struct ibv_send_wr *bad_send;
 	struct ibv_recv_wr *bad_receive;
 	uint64_t tally = 0;
 
 	for (const struct step *step = steps; step < plan.steps_end; step++) {
+		if (setting == PLAIN && opcode != IBV_WR_RDMA_READ)
+			memcpy(step->first->local_data, step->first->user_data, step->first->size);
+		if (setting == LATE) /* An empty poll costs the same before the post as after it. */
+			check((extended_poll ? poll_extended(1, &tally) : poll_array(1, &tally)) ? EEXIST : 0, "poll an empty CQ");
 		if (step->receives)
 			check(plan.srq ? ibv_post_srq_recv(plan.srq, step->receives, &bad_receive) :
 					 ibv_post_recv(step->receiver, step->receives, &bad_receive), "post receive");
@@ -441,7 +450,7 @@ ALWAYS_INLINE uint64_t lap_as(bool builders, bool extended_poll, int opcode, int
 
 			ibv_wr_start(qp);
 			for (const struct request *r = step->first; r < step->end; r++)
-				build(qp, r, opcode, layout, datagram);
+				build(qp, r, opcode, layout, setting == DATAGRAM);
 			check(ibv_wr_complete(qp), "post send");
 		} else {
 			check(ibv_post_send(step->sender, &step->first->send, &bad_send), "post send");
@@ -453,52 +462,73 @@ ALWAYS_INLINE uint64_t lap_as(bool builders, bool extended_poll, int opcode, int
 				sched_yield(); /* on one CPU, spinning would keep rxe's worker from running */
 			want -= count;
 		}
+		if (setting == PLAIN && opcode == IBV_WR_RDMA_READ)
+			memcpy(step->first->user_data, step->first->local_data, step->first->size);
+		if (setting == PLAIN && opcode == IBV_WR_SEND)
+			memcpy(step->first->user_target, step->first->remote_data, step->first->size);
 	}
 	return tally;
 }
 
-ALWAYS_INLINE uint64_t lap_by_layout(bool extended_poll, int opcode, bool datagram)
+ALWAYS_INLINE uint64_t lap_by_layout(bool extended_poll, int opcode, enum setting setting)
 {
 	switch (plan.layout) {
-	case INLINE: return lap_as(true, extended_poll, opcode, INLINE, datagram);
-	case ONE_SGE: return lap_as(true, extended_poll, opcode, ONE_SGE, datagram);
-	case SGE_LIST: return lap_as(true, extended_poll, opcode, SGE_LIST, datagram);
-	default: return lap_as(true, extended_poll, opcode, MIXED, datagram);
+	case INLINE: return lap_as(true, extended_poll, opcode, INLINE, setting);
+	case ONE_SGE: return lap_as(true, extended_poll, opcode, ONE_SGE, setting);
+	case SGE_LIST: return lap_as(true, extended_poll, opcode, SGE_LIST, setting);
+	default: return lap_as(true, extended_poll, opcode, MIXED, setting);
 	}
 }
 
-ALWAYS_INLINE uint64_t lap_by_opcode(bool builders, bool extended_poll)
+ALWAYS_INLINE uint64_t lap_by_opcode(bool builders, bool extended_poll, enum setting setting)
 {
-#define EITHER(opcode) \
-	case opcode: return plan.ah ? lap_by_layout(extended_poll, opcode, true) : lap_by_layout(extended_poll, opcode, false)
-#define CONNECTED(opcode) \
-	case opcode: return lap_by_layout(extended_poll, opcode, false)
+#define CASE(opcode) \
+	case opcode: return lap_by_layout(extended_poll, opcode, setting)
 
 	if (!builders)
-		return lap_as(false, extended_poll, MIXED, MIXED, false);
+		return lap_as(false, extended_poll, MIXED, MIXED, setting);
 	switch (plan.opcode) {
-		EITHER(IBV_WR_SEND);
-		EITHER(IBV_WR_SEND_WITH_IMM);
-		CONNECTED(IBV_WR_RDMA_WRITE);
-		CONNECTED(IBV_WR_RDMA_WRITE_WITH_IMM);
-		CONNECTED(IBV_WR_RDMA_READ);
-		CONNECTED(IBV_WR_ATOMIC_FETCH_AND_ADD);
-		CONNECTED(IBV_WR_ATOMIC_CMP_AND_SWP);
-	default: return lap_as(true, extended_poll, MIXED, MIXED, plan.ah);
+		CASE(IBV_WR_SEND);
+		CASE(IBV_WR_SEND_WITH_IMM);
 	}
+	if (setting != DATAGRAM) {
+		switch (plan.opcode) {
+			CASE(IBV_WR_RDMA_WRITE);
+			CASE(IBV_WR_RDMA_WRITE_WITH_IMM);
+			CASE(IBV_WR_RDMA_READ);
+			CASE(IBV_WR_ATOMIC_FETCH_AND_ADD);
+			CASE(IBV_WR_ATOMIC_CMP_AND_SWP);
+		}
+	}
+	return lap_as(true, extended_poll, MIXED, MIXED, setting);
 }
 
-static uint64_t lap(const struct way *way)
+ALWAYS_INLINE uint64_t lap_by_setting(bool builders, bool extended_poll)
 {
-	return way->extended_poll ? lap_by_opcode(way->builders, true) : lap_by_opcode(way->builders, false);
+	if (plan.plain && plan.opcode == IBV_WR_RDMA_READ)
+		return lap_as(builders, extended_poll, IBV_WR_RDMA_READ, ONE_SGE, PLAIN);
+	if (plan.plain && plan.opcode == IBV_WR_SEND)
+		return lap_as(builders, extended_poll, IBV_WR_SEND, ONE_SGE, PLAIN);
+	if (plan.plain)
+		return lap_as(builders, extended_poll, IBV_WR_RDMA_WRITE, ONE_SGE, PLAIN);
+	if (plan.late)
+		return lap_by_opcode(builders, extended_poll, LATE);
+	return plan.ah ? lap_by_opcode(builders, extended_poll, DATAGRAM) : lap_by_opcode(builders, extended_poll, CONNECTED);
 }
+
+static uint64_t lap_post_poll(void) { return lap_by_setting(false, false); }
+static uint64_t lap_wr_poll(void) { return lap_by_setting(true, false); }
+static uint64_t lap_post_start(void) { return lap_by_setting(false, true); }
+static uint64_t lap_wr_start(void) { return lap_by_setting(true, true); }
 
 /* Running and checking. */
 
 static void reset_data(const struct request *r)
 {
-	unsigned char *source = r->send.opcode == IBV_WR_RDMA_READ ? r->remote_data : r->local_data;
+	unsigned char *source = r->send.opcode == IBV_WR_RDMA_READ ? r->remote_data : r->user_data;
 
+	memset(r->user_data, 0, r->size);
+	memset(r->user_target, 0, r->size);
 	memset(r->local_data, 0, r->size);
 	memset(r->remote_data, 0, r->size);
 	memset(source, 1 + (r - requests) % 255, r->size);
@@ -511,66 +541,39 @@ static bool data_arrived(const struct request *r, uint64_t laps)
 	switch (r->send.opcode) {
 	case IBV_WR_ATOMIC_FETCH_AND_ADD: return new == laps * OPERAND && old == new - OPERAND;
 	case IBV_WR_ATOMIC_CMP_AND_SWP: return new == OPERAND && old == OPERAND;
-	default: return !memcmp(r->local_data, r->remote_data, r->size);
+	default: return !memcmp(r->user_data, r->user_target, r->size);
 	}
 }
 
-static long nanoseconds(void)
+static void run_way(const char *name, uint64_t (*lap)(void), unsigned laps)
 {
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
-static void run_way(const struct way *way, unsigned laps)
-{
-	long elapsed[MAX_LAPS], empty[MAX_LAPS];
-
 	for (const struct request *r = requests; r < plan.requests_end; r++)
 		reset_data(r);
-	uint64_t tally = lap(way);
-
-	for (unsigned i = 0; i < laps; i++) {
-		long before = nanoseconds(), start = nanoseconds();
-
-		tally += lap(way);
-		elapsed[i] = nanoseconds() - start;
-		empty[i] = start - before;
-	}
+	print_laps(name, lap, laps);
 	for (const struct request *r = requests; r < plan.requests_end; r++)
 		if (!data_arrived(r, laps + 1))
-			errx(1, "%s: the data of request %td did not arrive", way->name, r - requests);
-	printf("{\"Way\": \"%s\", \"Tally\": %lu, \"Laps\": [", way->name, tally);
-	for (unsigned i = 0; i < laps; i++)
-		printf("%s{\"Elapsed\": %ld, \"Empty\": %ld}", i ? ", " : "", elapsed[i], empty[i]);
-	printf("]}");
+			errx(1, "%s: the data of request %td did not arrive", name, r - requests);
 }
 
 static bool read_run(const char *line)
 {
-	static const struct way ways[] = {
-		{"post_send, poll_cq", false, false},
-		{"wr, poll_cq", true, false},
-		{"post_send, start_poll", false, true},
-		{"wr, start_poll", true, true},
-	};
 	unsigned laps;
 
-	if (sscanf(line, "run %u", &laps) != 1 || !plan.pd || !laps || laps > MAX_LAPS)
+	if (sscanf(line, "run %u", &laps) != 1 || !plan.pd)
 		return false;
-	for (const struct way *way = ways; way < ways + COUNT(ways) && (has_extended_poll || !way->extended_poll); way++) {
-		printf(way == ways ? "[" : ", ");
-		run_way(way, laps);
+	run_way("post_send, poll_cq", lap_post_poll, laps);
+	run_way("wr, poll_cq", lap_wr_poll, laps);
+	if (has_extended_poll) {
+		run_way("post_send, start_poll", lap_post_start, laps);
+		run_way("wr, start_poll", lap_wr_start, laps);
 	}
 	tear_down();
-	printf("]\n");
-	return !fflush(stdout);
+	end_result();
+	return true;
 }
 
 int main(int argc, char **argv)
 {
-	static char output[1 << 16]; /* so that the reader is not woken between laps */
 	const char *usage = "usage: request_bench [-l] [-p] DEVICE <PLANS";
 	char line[128];
 
@@ -583,7 +586,7 @@ int main(int argc, char **argv)
 	}
 	if (optind != argc - 1)
 		errx(2, "%s", usage);
-	setvbuf(stdout, output, _IOFBF, sizeof(output));
+	buffer_output();
 	setenv("MLX5_SINGLE_THREADED", lock_free ? "1" : "0", 1);
 	/* By default small messages arrive inside their completions, and libmlx5 spends instructions on copying them out. */
 	setenv("MLX5_SCATTER_TO_CQE", "0", 1);
