@@ -21,9 +21,9 @@ func (q *CQ) Poll(dst []work.Completion) (n int, err error) {
 	g.lock.Leave()
 	memorder.Polled()
 	if err != nil {
-		return pollFailed(n, err, q)
+		n, err = pollFailed(n, err, q)
 	}
-	return n, nil
+	return n, err
 }
 
 // pollFailed makes err last. Completions that came with it are delivered first.

@@ -25,9 +25,9 @@ func (q *QP) PostSend(reqs ...work.Send) (posted int, err error) {
 	posted, err = g.queue.PostSend(provider.Lend(reqs))
 	g.lock.Leave()
 	if err != nil {
-		return sendRefused(posted, err, q, len(reqs))
+		posted, err = sendRefused(posted, err, q, len(reqs))
 	}
-	return posted, nil
+	return posted, err
 }
 
 var (
@@ -57,9 +57,9 @@ func (q *QP) PostRecv(reqs ...work.Recv) (posted int, err error) {
 	posted, err = g.queue.PostRecv(provider.Lend(reqs))
 	g.lock.Leave()
 	if err != nil || q.failure.Load() != nil {
-		return recvTroubled(posted, err, q, len(reqs))
+		posted, err = recvTroubled(posted, err, q, len(reqs))
 	}
-	return posted, nil
+	return posted, err
 }
 
 func recvTroubled(posted int, err error, q *QP, total int) (int, error) {

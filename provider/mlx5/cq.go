@@ -8,7 +8,6 @@ import (
 	"math/bits"
 	"sync/atomic"
 	"syscall"
-	"unsafe"
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
@@ -20,18 +19,13 @@ import (
 
 // A CQ is a completion queue.
 type CQ struct {
-	ring     cqRing
-	consumer uint32 // completions read
-	// The next entry is at offset in the ring, and has arrived once it has owner.
-	owner      abi.BE32
-	offset     uintptr
+	ring       cqRing
+	consumer   uint32 // completions read
 	timestamps bool
-	// rescan is set once a poll has met an entry that is not reported. It must then look for
-	// more, since a count below the room that it was given must mean that the ring is empty.
-	rescan bool
-	// recent is the queue pair of the last completion, which saves the next a chain of loads through qps. It may have been freed.
-	recent *QP
-	qps    *provider.Table[QP]
+	// sender and receiver are the queue pairs of the last completion of each kind, which
+	// saves the next a chain of loads through qps. They may have been freed.
+	sender, receiver *QP
+	qps              *provider.Table[QP]
 	object
 	failed func(work.Completion)
 	number uint32
@@ -51,7 +45,7 @@ func (c *context) NewCQ(spec provider.CQSpec) (provider.CQ, error) {
 	if err != nil {
 		return nil, err
 	}
-	q := &CQ{qps: &c.qps, recent: noQP, object: object, ring: newCQRing(object.memory, entries, uintptr(stride), 0), size: entries - 1, failed: spec.Failed}
+	q := &CQ{qps: &c.qps, sender: noQP, receiver: noQP, object: object, ring: newCQRing(object.memory, entries, uintptr(stride), 0), size: entries - 1, failed: spec.Failed}
 
 	// The kernel adds one to the size and rounds it up to a power of two.
 	in := abi.ExCreateCQ{UserHandle: spec.UserHandle, CQE: entries - 1, CompVector: uint32(spec.Vector), CompChannel: int32(spec.Channel)}
@@ -93,34 +87,10 @@ func (f wideUARFile) Call(m *kernel.Method) error {
 // Size returns how many completions fit. The last entry is for the mark of a resize.
 func (q *CQ) Size() int { return int(q.size) }
 
-// seek makes completion number index the next one to read.
-func (q *CQ) seek(index uint32) {
-	q.consumer, q.offset, q.owner = index, uintptr(index&q.ring.mask)*q.ring.stride, q.ring.owner(index)
-	q.rescan = false
-}
-
-// report gives the entries that have been read back to the device.
-func (q *CQ) report() {
-	memorder.StoreRelease((*uint32)(&q.record[recordConsumer]), bits.ReverseBytes32(q.consumer&numberMask))
-}
-
-// consume is seek and report.
+// consume gives the entries before completion number index back to the device.
 func (q *CQ) consume(index uint32) {
-	q.seek(index)
-	q.report()
-}
-
-// arrived returns the offset after the entries that have arrived, up to most of them and up to the end of the ring.
-func (q *CQ) arrived(most int) uintptr {
-	const word = unsafe.Offsetof(cqe{}.last)
-	first, stride, owner := unsafe.Pointer(q.ring.first), q.ring.stride, uint32(q.owner)
-	at, limit := q.offset+word, min(q.offset+uintptr(most)*stride, q.ring.size)
-	for ; at < limit; at += stride {
-		if atomic.LoadUint32((*uint32)(unsafe.Add(first, at)))&uint32(ownerBit) != owner {
-			break
-		}
-	}
-	return at - word
+	q.consumer = index
+	memorder.StoreRelease((*uint32)(&q.record[recordConsumer]), bits.ReverseBytes32(index&numberMask))
 }
 
 // Arm asks for one event. It comes at once if there are completions that we have not read.
@@ -165,7 +135,6 @@ func (q *CQ) Resize(size int) error {
 	err = q.moveTo(&next)
 	old := q.memory
 	q.ring, q.memory, q.size = next, memory, next.mask
-	q.seek(q.consumer)
 	if unmapErr := file.Unmap(old); unmapErr != nil {
 		err = errors.Join(err, fmt.Errorf("%w: unmap the old ring: %w", provider.ErrBroken, unmapErr))
 	}

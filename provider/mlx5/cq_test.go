@@ -108,7 +108,7 @@ func TestArmNamesTheFirstUnreadEntry(t *testing.T) {
 	r := newRig(t)
 	q := r.newQP(r.newCQ(provider.CQSpec{Size: 7}), qpSpec(8))
 	q.cq.producer = 1<<24 - 16
-	q.cq.seek(q.cq.producer)
+	q.cq.consumer = q.cq.producer
 	arm := func(after string, unread uint32) {
 		t.Helper()
 		r.check(q.cq.Arm(false))
@@ -143,7 +143,7 @@ func TestConsumerCounterWraps(t *testing.T) {
 		r := newRig(t)
 		q := r.newQP(r.newCQ(provider.CQSpec{Size: 3}), qpSpec(4))
 		q.cq.producer = start // an even lap, as is the first
-		q.cq.seek(start)
+		q.cq.consumer = start
 		for range 6 {
 			q.post(work.Send{}, work.Send{}, work.Send{})
 			q.fetch()

@@ -53,31 +53,20 @@ const (
 func (e *cqe) kind() uint32    { return uint32(e.last >> 28) }
 func (e *cqe) counter() uint32 { return bits.ReverseBytes32(uint32(e.last)) >> 16 }
 
-func (e *cqe) isReceived() bool { return e.last>>28-kindRecvWrite <= kindRecvInvalidate-kindRecvWrite }
+// identity is that of the queue pair that e is for.
+func (e *cqe) identity() uint64 { return uint64(e.userIndex)<<32 | uint64(e.qpn>>8) }
 
 func (e *cqe) describeError(c *work.Completion) {
 	vendor, syndrome := e.syndromes()
 	c.Status, c.Vendor = statusOf(syndrome), vendor
 }
 
-func (e *cqe) describeSource(infiniBand bool, c *work.Completion) {
-	const headerShift, levelShift = 28, 24
-	source := bits.ReverseBytes32(uint32(e.source))
-	c.SourceQPN, c.HasHeader = source&numberMask, source>>headerShift&3 != 0
-	if infiniBand { // RoCE has other uses for these fields
-		c.SourceLID, c.ServiceLevel = e.sourceLID.Host(), uint8(source>>levelShift&0xf)
-	}
-}
-
-// describeImmediate is for a receive of any kind but kindRecv.
-func (e *cqe) describeImmediate(kind uint32, c *work.Completion) {
-	if value := bits.ReverseBytes32(uint32(e.immediate)); kind == kindRecvInvalidate {
-		c.Invalidated = value
-	} else {
-		c.Imm, c.HasImm = value, true
-	}
-	if kind == kindRecvWrite {
-		c.Op = work.OpRecvWrite
+func (e *cqe) describeSource(qp *QP, c *work.Completion) {
+	const headerBits, levelBits = 0x30, 0x0f // of the first byte
+	c.SourceQPN = bits.ReverseBytes32(uint32(e.source)) & numberMask
+	c.HasHeader = e.source&headerBits != 0
+	if qp.infiniBand { // RoCE has other uses for these fields
+		c.SourceLID, c.ServiceLevel = bits.ReverseBytes16(uint16(e.sourceLID)), uint8(e.source&levelBits)
 	}
 }
 
@@ -112,20 +101,19 @@ type cqRing struct {
 	first        *cqe
 	stride, size uintptr // in bytes
 	mask         uint32
+	// lapScale moves the bit of an index that counts laps to the place of ownerBit.
+	lapScale uint32
 }
 
 // newCQRing prepares memory for the completions from number start on. Each entry
 // gets the parity of the lap before, so that the owner bit alone tells it from a written one.
 func newCQRing(memory []byte, entries uint32, stride uintptr, start uint32) cqRing {
 	r := cqRing{first: (*cqe)(unsafe.Pointer(&memory[stride-cqeSize])), stride: stride, size: uintptr(entries) * stride, mask: entries - 1}
+	r.lapScale = uint32(ownerBit) / entries
 	for index := start; index != start+entries; index++ {
 		r.at(index).last = abi.ToBE32(kindUnwritten<<kindShift) | r.owner(index-entries)
 	}
 	return r
-}
-
-func (r *cqRing) entry(offset uintptr) *cqe {
-	return (*cqe)(unsafe.Add(unsafe.Pointer(r.first), offset))
 }
 
 func (r *cqRing) at(index uint32) *cqe {
@@ -133,11 +121,22 @@ func (r *cqRing) at(index uint32) *cqe {
 }
 
 // owner returns the owner bit of completion number index.
-func (r *cqRing) owner(index uint32) abi.BE32 {
-	if index&(r.mask+1) != 0 {
-		return ownerBit
+func (r *cqRing) owner(index uint32) abi.BE32 { return abi.BE32(index*r.lapScale) & ownerBit }
+
+// arrived counts the entries that have arrived from e on, which is completion number index, up to most and up to the end of the ring.
+func (r *cqRing) arrived(e *cqe, index uint32, most int) (count int) {
+	if most == 0 {
+		return 0
 	}
-	return 0
+	owner := index * r.lapScale
+	most = min(most, int(^index&r.mask)+1)
+	for word := unsafe.Pointer(&e.last); (atomic.LoadUint32((*uint32)(word))^owner)&uint32(ownerBit) == 0; word = unsafe.Add(word, r.stride) {
+		count++
+		if count == most {
+			break
+		}
+	}
+	return count
 }
 
 // written reports whether completion number index has arrived. Its other

@@ -59,7 +59,6 @@ func (q *QP) TakeOver() (*Direct, error) {
 	q.direct, cq.direct, q.sends.Depth = true, true, 1
 	// Poll gets a ring that stays empty, and so needs no check of its own.
 	cq.ring = newCQRing(make([]byte, cqeSize), 1, cqeSize, cq.consumer)
-	cq.seek(cq.consumer)
 	return d, nil
 }
 

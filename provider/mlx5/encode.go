@@ -77,7 +77,10 @@ func (q *QP) PostSend(reqs []work.Send) (int, error) {
 			size = invalidateSegments * segmentSize
 		} else {
 			windows := q.sends.Windows
-			if r.Remote.Len-1 >= maxWindow || !windows.Lock.TryLock() {
+			if r.Remote.Len-1 >= maxWindow {
+				goto stop
+			}
+			if !windows.Lock.TryLock() {
 				goto stop
 			}
 			window := windows.Find(r)
@@ -181,17 +184,17 @@ stop:
 // the offset after them, and their bytes. The list must not be empty. Like provider.Copier's, it is inlined if it is called at once.
 func lister() func(wqe unsafe.Pointer, offset uintptr, local []work.SGE) (uintptr, uint64) {
 	return func(wqe unsafe.Pointer, offset uintptr, local []work.SGE) (_ uintptr, length uint64) {
-		for at, end := uintptr(0), uintptr(len(local))*unsafe.Sizeof(local[0]); ; {
-			if sge := (*work.SGE)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(local)), at)); sge.Len != 0 {
+		sge := unsafe.SliceData(local)
+		for last := (*work.SGE)(unsafe.Add(unsafe.Pointer(sge), uintptr(len(local)-1)*unsafe.Sizeof(*sge))); ; sge = provider.Next(sge) {
+			if sge.Len != 0 {
 				data := (*dataSegment)(unsafe.Add(wqe, offset))
-				length += uint64(sge.Len)
 				data.length = bits.ReverseBytes32(sge.Len)
+				length += uint64(sge.Len) // loaded again, which is cheaper than to keep it
 				data.key = bits.ReverseBytes32(sge.Key)
 				data.address = bits.ReverseBytes64(sge.Addr)
 				offset += segmentSize
 			}
-			at += unsafe.Sizeof(local[0])
-			if at == end {
+			if sge == last {
 				break
 			}
 		}

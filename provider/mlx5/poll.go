@@ -13,145 +13,178 @@ import (
 // Poll moves completions from the ring to dst. It finds out first how many have
 // arrived, so that one barrier and one update of the record serve them all.
 func (q *CQ) Poll(dst []work.Completion) (int, error) {
-	for n := 0; ; q.seek(q.consumer) {
-		end := q.arrived(len(dst) - n)
-		if end == q.offset {
+	e := q.ring.at(q.consumer)
+	count := q.ring.arrived(e, q.consumer, len(dst))
+	if count == 0 {
+		return 0, nil
+	}
+	acquireFromDevice()
+	memorder.Polled()
+	n := count - q.take(e, unsafe.SliceData(dst), count)
+	consumer := q.consumer + uint32(n)
+	q.consume(consumer)
+	if n != count || consumer&q.ring.mask == 0 {
+		return q.pollOn(dst[:len(dst):len(dst)], n)
+	}
+	return n, nil
+}
+
+// pollOn goes on with a poll that has n completions, and has met the end of the ring or an entry for takeOther.
+// It returns only once the ring is empty or dst is full.
+func (q *CQ) pollOn(dst []work.Completion, n int) (int, error) {
+	for {
+		count := q.ring.arrived(q.ring.at(q.consumer), q.consumer, len(dst)-n)
+		if count == 0 {
 			return n, nil
 		}
 		acquireFromDevice()
 		memorder.Polled()
-
-		for {
-			e, qp := q.ring.entry(q.offset), q.recent
-			if uint64(e.userIndex)<<32|uint64(e.qpn>>8) != qp.identity.Load() {
-				qp = q.find(e)
-			}
-			var taken int
-			c := (*work.Completion)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(dst)), uintptr(n)*unsafe.Sizeof(dst[0])))
-			switch {
-			case e.last&kindBits == kindSent:
-				taken = q.takeSends(e, c, qp, end)
-			case qp.srq == nil:
-				taken = q.takeRecvs(e, c, qp, end)
-			default:
-				taken = q.takeShared(e, c, qp, end)
-			}
-			if taken == 0 {
-				var err error
-				if taken, err = q.takeOther(c); err != nil {
-					q.report()
-					return n, err
-				}
-			}
-			n += taken
-			if q.offset == end {
+		for count > 0 {
+			taken := count - q.take(q.ring.at(q.consumer), &dst[n], count)
+			q.consume(q.consumer + uint32(taken))
+			n, count = n+taken, count-taken
+			if count == 0 {
 				break
 			}
-		}
-		q.report()
-		if end != q.ring.size && !q.rescan {
-			return n, nil
+			reported, err := q.takeOther(&dst[n])
+			if err != nil {
+				return n, err
+			}
+			n, count = n+reported, count-1
 		}
 	}
 }
 
-// find returns the queue pair that e is for, or else noQP.
-func (q *CQ) find(e *cqe) *QP {
-	qp := q.qps.Get(uint(bits.ReverseBytes32(uint32(e.userIndex))) & numberMask)
-	if qp == nil || uint32(e.qpn>>8) != uint32(qp.identity.Load()) {
-		return noQP
-	}
-	q.recent = qp
-	return qp
-}
-
-// takeSends takes entries from e on, which is the next, into the completions from c on, for as long as they are successes
-// of qp's send queue and lie before offset end. It returns how many it took. Like PostSend's, its loop makes no call.
-func (q *CQ) takeSends(e *cqe, c *work.Completion, qp *QP, end uintptr) (taken int) {
-	ledger, offset, user := &qp.sends, q.offset, e.userIndex
-	posted, retired := atomic.LoadUint32(&ledger.Posted), ledger.Retired
+// take moves the entries from e on into the completions from c on, for as long as they are successes of
+// pending requests. So many are left, at least 1, and it returns how many are left afterwards.
+//
+// It takes them in runs, each of one queue. Like PostSend's, its loops make no call.
+func (q *CQ) take(e *cqe, c *work.Completion, left int) int {
 	for {
-		record := ledger.Record(bits.ReverseBytes32(uint32(e.last)) >> 16)
-		if posted-record.Seq >= posted-retired || record.Op == provider.OpMarker {
-			break
+		user := e.userIndex
+		if e.last&kindBits == kindSent {
+			qp := q.sender
+			if e.identity() != qp.identity.Load() {
+				qp = q.finder()(e)
+				q.sender = qp
+			}
+			ledger := &qp.sends
+			posted, retired := atomic.LoadUint32(&ledger.Posted), ledger.Retired
+			for {
+				record := ledger.Record(bits.ReverseBytes32(uint32(e.last)) >> 16)
+				if posted-record.Seq >= posted-retired || record.Op == provider.OpMarker {
+					memorder.StoreRelease(&ledger.Retired, retired)
+					return left
+				}
+				retired = record.Seq
+				*c = work.Completion{}
+				c.ID, c.Len = record.ID, record.Len
+				c.Op, c.QPN = record.Op, qp.number
+				if q.timestamps {
+					c.Timestamp = bits.ReverseBytes64(uint64(e.timestamp))
+				}
+				left--
+				if left == 0 {
+					memorder.StoreRelease(&ledger.Retired, retired)
+					return 0
+				}
+				e, c = (*cqe)(unsafe.Add(unsafe.Pointer(e), q.ring.stride)), provider.Next(c)
+				if e.userIndex != user || e.last&kindBits != kindSent {
+					break
+				}
+			}
+			memorder.StoreRelease(&ledger.Retired, retired)
+			continue
 		}
-		retired = record.Seq
-		*c = work.Completion{}
-		c.ID, c.Len = record.ID, record.Len
-		c.Op, c.QPN = record.Op, qp.number
-		if q.timestamps {
-			c.Timestamp = bits.ReverseBytes64(uint64(e.timestamp))
+
+		qp, before := q.receiver, left
+		if e.identity() != qp.identity.Load() {
+			qp = q.finder()(e)
+			q.receiver = qp
 		}
-		taken, offset = taken+1, offset+q.ring.stride
-		if offset == end {
-			break
+		if srq := qp.srq; srq == nil {
+			ledger := &qp.recvs
+			posted, retired := atomic.LoadUint32(&ledger.Posted), ledger.Retired
+			for retired != posted {
+				kind := uint32(e.last >> 28)
+				if kind-kindRecvWrite > kindRecvInvalidate-kindRecvWrite {
+					break
+				}
+				q.describer()(e, kind, c, qp)
+				c.ID = *ledger.ID(retired)
+				retired, left = retired+1, left-1
+				if left == 0 {
+					break
+				}
+				e, c = (*cqe)(unsafe.Add(unsafe.Pointer(e), q.ring.stride)), provider.Next(c)
+				if e.userIndex != user {
+					break
+				}
+			}
+			memorder.StoreRelease(&ledger.Retired, retired)
+		} else {
+			if !srq.retireLock.TryLock() {
+				srq.retireLock.Lock()
+			}
+			for {
+				kind, number := uint32(e.last>>28), bits.ReverseBytes32(uint32(e.last))>>16
+				if kind-kindRecvWrite > kindRecvInvalidate-kindRecvWrite {
+					break
+				}
+				slot := srq.ledger.Find(number)
+				if slot == nil {
+					break
+				}
+				q.describer()(e, kind, c, qp)
+				c.ID = slot.ID
+				srq.link(number)
+				srq.ledger.Retire(slot)
+				left--
+				if left == 0 {
+					break
+				}
+				e, c = (*cqe)(unsafe.Add(unsafe.Pointer(e), q.ring.stride)), provider.Next(c)
+				if e.userIndex != user {
+					break
+				}
+			}
+			srq.retireLock.Unlock()
 		}
-		e, c = (*cqe)(unsafe.Add(unsafe.Pointer(e), q.ring.stride)), provider.Next(c)
-		if e.userIndex != user || e.last&kindBits != kindSent {
-			break
+		if left == 0 || left == before {
+			return left
 		}
 	}
-	memorder.StoreRelease(&ledger.Retired, retired)
-	q.consumer, q.offset = q.consumer+uint32(taken), offset
-	return taken
 }
 
-// takeRecvs is takeSends for qp's own receive queue.
-func (q *CQ) takeRecvs(e *cqe, c *work.Completion, qp *QP, end uintptr) int {
-	ledger, offset, user := &qp.recvs, q.offset, e.userIndex
-	posted, retired := atomic.LoadUint32(&ledger.Posted), ledger.Retired
-	for retired != posted && e.userIndex == user && e.isReceived() {
-		q.describer()(e, c, qp)
-		c.ID = *ledger.ID(retired)
-		retired, offset = retired+1, offset+q.ring.stride
-		if offset == end {
-			break
-		}
-		e, c = (*cqe)(unsafe.Add(unsafe.Pointer(e), q.ring.stride)), provider.Next(c)
-	}
-	taken := retired - ledger.Retired
-	memorder.StoreRelease(&ledger.Retired, retired)
-	q.consumer, q.offset = q.consumer+taken, offset
-	return int(taken)
-}
-
-// takeShared is takeSends for qp's receives from its SRQ.
-func (q *CQ) takeShared(e *cqe, c *work.Completion, qp *QP, end uintptr) (taken int) {
-	srq := qp.srq
-	srq.retireLock.Lock()
-	offset, user := q.offset, e.userIndex
-	for e.userIndex == user && e.isReceived() {
-		number := e.counter()
-		slot := srq.ledger.Find(number)
-		if slot == nil {
-			break
-		}
-		q.describer()(e, c, qp)
-		c.ID = slot.ID
-		srq.link(number)
-		srq.ledger.Retire(slot)
-		taken, offset = taken+1, offset+q.ring.stride
-		if offset == end {
-			break
-		}
-		e, c = (*cqe)(unsafe.Add(unsafe.Pointer(e), q.ring.stride)), provider.Next(c)
-	}
-	srq.retireLock.Unlock()
-	q.consumer, q.offset = q.consumer+uint32(taken), offset
-	return taken
-}
-
-// describer returns the function that fills in all of a receive's completion but its ID.
+// finder returns the function that returns the queue pair that e is for, or else noQP.
 // Like provider.Copier's, that is inlined if it is called at once.
-func (q *CQ) describer() func(e *cqe, c *work.Completion, qp *QP) {
-	return func(e *cqe, c *work.Completion, qp *QP) {
+func (q *CQ) finder() func(e *cqe) *QP {
+	return func(e *cqe) *QP {
+		qp := q.qps.Get(uint(bits.ReverseBytes32(uint32(e.userIndex))) & numberMask)
+		if qp == nil || uint32(e.qpn>>8) != uint32(qp.identity.Load()) {
+			return noQP
+		}
+		return qp
+	}
+}
+
+// describer returns the function that fills in all of a receive's completion but its ID. It is inlined as finder's is.
+func (q *CQ) describer() func(e *cqe, kind uint32, c *work.Completion, qp *QP) {
+	return func(e *cqe, kind uint32, c *work.Completion, qp *QP) {
 		*c = work.Completion{}
 		c.Op, c.QPN, c.Len = work.OpRecv, qp.number, bits.ReverseBytes32(uint32(e.length))
-		if kind := uint32(e.last >> 28); kind != kindRecv {
-			e.describeImmediate(kind, c)
+		switch {
+		case kind == kindRecv:
+		case kind == kindRecvInvalidate:
+			c.Invalidated = bits.ReverseBytes32(uint32(e.immediate))
+		default:
+			c.Imm, c.HasImm = bits.ReverseBytes32(uint32(e.immediate)), true
+			if kind == kindRecvWrite {
+				c.Op = work.OpRecvWrite
+			}
 		}
 		if qp.datagram {
-			e.describeSource(qp.infiniBand, c)
+			e.describeSource(qp, c)
 		}
 		if q.timestamps {
 			c.Timestamp = bits.ReverseBytes64(uint64(e.timestamp))
@@ -162,8 +195,8 @@ func (q *CQ) describer() func(e *cqe, c *work.Completion, qp *QP) {
 // takeOther takes the next entry if it is a failure or a marker, and otherwise finds what is corrupt
 // about it. It returns 1 if the program is to see c, and 0 if not.
 func (q *CQ) takeOther(c *work.Completion) (reported int, err error) {
-	e := q.ring.entry(q.offset)
-	qp := q.find(e)
+	e := q.ring.at(q.consumer)
+	qp := q.finder()(e)
 	if qp == noQP {
 		return 0, provider.Corrupt("a completion matches no queue pair", uint64(e.qpn.Host()&numberMask))
 	}
@@ -184,9 +217,8 @@ func (q *CQ) takeOther(c *work.Completion) (reported int, err error) {
 	case !qp.srq.retire(e.counter(), c):
 		return 0, unmatched(e)
 	}
-	q.consumer, q.offset = q.consumer+1, q.offset+q.ring.stride
+	q.consume(q.consumer + 1)
 	if c.Op == provider.OpMarker {
-		q.rescan = true
 		return 0, nil
 	}
 	q.failed(*c)

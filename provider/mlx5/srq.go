@@ -11,6 +11,7 @@ import (
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/kernel"
+	"github.com/pureverbs/pureverbs/internal/memorder"
 	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/internal/spin"
 	"github.com/pureverbs/pureverbs/work"
@@ -66,7 +67,7 @@ func (c *context) NewSRQ(spec provider.SRQSpec) (provider.SRQ, error) {
 
 // link appends a free WQE to the list.
 func (s *SRQ) link(number uint32) {
-	(*segment)(s.ring.at(s.tail)).high = abi.BE64(bits.ReverseBytes32(number))
+	*(*uint32)(unsafe.Add(s.ring.start, uintptr(s.tail)*s.ring.stride)) = bits.ReverseBytes32(number)
 	s.tail = number
 }
 
@@ -74,10 +75,17 @@ func (s *SRQ) link(number uint32) {
 func (s *SRQ) PostRecv(reqs []work.Recv) (int, error) {
 	ledger, ring := &s.ledger, &s.ring
 	seq := ledger.Posted
-	for r, end := unsafe.SliceData(reqs), seq+ledger.Fit(len(reqs)); seq != end; r = provider.Next(r) {
+	end := seq + ledger.Fit(len(reqs))
+	if seq == end {
+		return s.stop(reqs[:len(reqs):len(reqs)], seq)
+	}
+	for r := unsafe.SliceData(reqs); ; r = provider.Next(r) {
 		number := ledger.Tag(seq)
-		wqe, size, length := ring.at(number), uintptr(segmentSize), uint64(0)
-		if len(r.Local) != 0 {
+		wqe, size, length := unsafe.Add(ring.start, uintptr(number)*ring.stride), uintptr(segmentSize), uint64(0)
+		if len(r.Local) == 1 && r.Local[0].Len != 0 {
+			size, length = 2*segmentSize, uint64(r.Local[0].Len)
+			(*dataSegment)(unsafe.Add(wqe, segmentSize)).set(&r.Local[0])
+		} else if len(r.Local) != 0 {
 			if uint(len(r.Local)) > uint(ledger.MaxSGE) {
 				break
 			}
@@ -92,20 +100,29 @@ func (s *SRQ) PostRecv(reqs []work.Recv) (int, error) {
 		ledger.Record(number, r.ID)
 		seq++
 		if seq == end {
-			break
+			if uint(seq-ledger.Posted) != uint(len(reqs)) {
+				break
+			}
+			s.publish(seq)
+			return len(reqs), nil
 		}
 	}
-	posted := int(seq - ledger.Posted)
-	s.publish(seq)
-	if uint(posted) < uint(len(reqs)) {
-		return posted, ledger.Refusal(&reqs[posted])
-	}
-	return posted, nil
+	return s.stop(reqs[:len(reqs):len(reqs)], seq)
 }
 
 func (s *SRQ) publish(seq uint32) {
-	s.ledger.Publish(seq)
-	releaseToDevice(&s.record[recordRecv], abi.ToBE32(seq&counterMask))
+	memorder.StoreRelease(&s.ledger.Posted, seq)
+	releaseToDevice(&s.record[recordRecv], abi.BE32(bits.ReverseBytes32(seq&counterMask)))
+}
+
+// stop is QP.stopRecvs for a shared queue.
+func (s *SRQ) stop(reqs []work.Recv, seq uint32) (int, error) {
+	posted := int(seq - s.ledger.Posted)
+	s.publish(seq)
+	if posted == len(reqs) {
+		return posted, nil
+	}
+	return posted, s.ledger.Refusal(&reqs[posted])
 }
 
 // retire frees a WQE and puts its request's ID in c, or returns false if none is pending there.

@@ -59,7 +59,8 @@ type (
 
 // put frees the window that the control segment names.
 func (w *invalidateWQE) put() {
-	w.umr, w.key = [3]segment{}, [4]segment{}
+	w.umr = [3]segment{}
+	w.key = [4]segment{}
 	w.umr[0] = segment{umrInline | umrHasOffset | umrCheckQPN, abi.BE64(bits.ReverseBytes64(maskOwnership))}
 	w.key[0].high = abi.BE64(bits.ReverseBytes64(keyFree<<56 | keyNoQPN))
 }
@@ -70,7 +71,10 @@ func (w *bindWQE) putter() func(qpn uint32, r *work.Send) {
 	return func(qpn uint32, r *work.Send) {
 		const listSegments = uint64(len(w.list))
 		window, binding := &r.Remote, token.Binding(r.Binding)
-		w.umr, w.key, w.list = [3]segment{}, [4]segment{}, [4]segment{}
+		// In one assignment, these would each be copied from a temporary.
+		w.umr = [3]segment{}
+		w.key = [4]segment{}
+		w.list = [4]segment{}
 		w.umr[0].set((umrInline|umrHasOffset|umrCheckFree)<<56|listSegments<<16, maskOwnership|maskLength|maskStart|maskRights)
 		w.key[0].high = swap(uint64(keyRights[binding.Access()%uint32(len(keyRights))])<<40 | uint64(qpn)<<8 | uint64(uint8(window.Key)))
 		w.key[1].set(window.Addr, window.Len)

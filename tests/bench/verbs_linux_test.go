@@ -22,7 +22,7 @@ type verbsSide struct {
 	mr    *uverbs.MR
 	cq    *uverbs.CQ
 	srq   *uverbs.SRQ
-	steps []verbsStep
+	steps []*verbsStep
 
 	windowKey uint32 // of the last bind
 	tally     uint64
@@ -60,7 +60,7 @@ func newVerbsSide(t testing.TB, node *testbed.Node, p *plan, singleGoroutine boo
 	}
 	for _, s := range p.steps {
 		to := pairs[s.pair]
-		built := verbsStep{sender: to.sender, receiver: to.receiver, completions: s.completions}
+		built := &verbsStep{sender: to.sender, receiver: to.receiver, completions: s.completions}
 		for _, r := range s.requests {
 			built.sends = append(built.sends, v.newSend(t, r, to.dest))
 			if r.receiveID != 0 {
@@ -169,18 +169,18 @@ func (v *verbsSide) newReceive(r plannedRequest) work.Recv {
 	return work.Recv{ID: r.receiveID, Local: v.split(max(r.sges, 1), remoteAt-header, header+r.size)}
 }
 
-func (v *verbsSide) lap() (err error) {
-	for i := range v.steps {
-		s := &v.steps[i]
-		switch {
-		case s.receives == nil:
-		case v.srq != nil:
-			_, err = v.srq.PostRecv(s.receives...)
-		default:
-			_, err = s.receiver.PostRecv(s.receives...)
-		}
-		if err != nil {
-			return err
+func (v *verbsSide) lap() error {
+	for _, s := range v.steps {
+		if s.receives != nil {
+			var err error
+			if v.srq != nil {
+				_, err = v.srq.PostRecv(s.receives...)
+			} else {
+				_, err = s.receiver.PostRecv(s.receives...)
+			}
+			if err != nil {
+				return err
+			}
 		}
 		if _, err := s.sender.PostSend(s.sends...); err != nil {
 			return err
