@@ -127,7 +127,11 @@ func TestRejectedAndRefused(t *testing.T) {
 	client := resolve(t, a.Device, listener.Addr().String())
 	connected := client.start(ctx, cm.Params{})
 	server := next(t, b.Device, listener)
-	expect.Error(t, server.Reject(make([]byte, cm.MaxRejectData+1)), uverbs.ErrInvalid, "149", "148")
+	tooLong := server.Reject(make([]byte, cm.MaxRejectData+1))
+	expect.Error(t, tooLong, uverbs.ErrInvalid, "149", "148")
+	if limit, is := errors.AsType[*uverbs.LimitError](tooLong); !is || limit.Limit != cm.MaxRejectData {
+		t.Errorf("got %#v, want a LimitError", tooLong)
+	}
 	expect.OK(t, server.Reject([]byte("busy\x1b")))
 	expect.Error(t, server.Accept(ctx, server.qp, cm.Params{}), uverbs.ErrClosed, "rejected")
 

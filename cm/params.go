@@ -39,7 +39,7 @@ const (
 
 // check refuses now what the queue pair would refuse only after the peer has been told.
 func (p *Params) check(maxData int, device uverbs.DeviceAttr) error {
-	return cmp.Or(tuning.Check(p.QP), tuning.CheckReads(p.QP.MaxReads, device), checkData(p.UserData, maxData))
+	return cmp.Or(p.QP.Check(), tuning.CheckReads(p.QP.MaxReads, device), checkData(p.UserData, maxData))
 }
 
 func checkData(data []byte, limit int) error {

@@ -27,11 +27,14 @@ type Endpoint struct {
 }
 
 func (e Endpoint) check() error {
-	if e.QPN > max24Bits || e.PSN > max24Bits {
-		return fault.Invalid("the endpoint's QPN %#x or PSN %#x has more than 24 bits", e.QPN, e.PSN)
+	if e.QPN > max24Bits {
+		return fault.Exceeded("QPN", e.QPN, max24Bits, "the endpoint's QPN %#x has more than 24 bits", e.QPN)
+	}
+	if e.PSN > max24Bits {
+		return fault.Exceeded("PSN", e.PSN, max24Bits, "the endpoint's PSN %#x has more than 24 bits", e.PSN)
 	}
 	if e.MaxReads < 0 || e.MaxReads > math.MaxUint8 {
-		return fault.Invalid("the endpoint's MaxReads is %d, but must be between 0 and %d", e.MaxReads, math.MaxUint8)
+		return fault.OutOfRange("MaxReads", e.MaxReads, math.MaxUint8, "the endpoint's MaxReads is %d, but must be between 0 and %d", e.MaxReads, math.MaxUint8)
 	}
 	if _, err := mtuCode(e.MTU); err != nil && e.MTU != 0 {
 		return fmt.Errorf("the endpoint's %w", err)

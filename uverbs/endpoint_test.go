@@ -2,6 +2,7 @@ package uverbs_test
 
 import (
 	"encoding/hex"
+	"errors"
 	"net/netip"
 	"strings"
 	"testing"
@@ -72,8 +73,14 @@ func TestEndpointRefusesBadForms(t *testing.T) {
 			t.Errorf("%q: got %v and %v; want no change and an error with %q", input, got, err, c.want)
 		}
 	}
-	if _, err := (uverbs.Endpoint{MaxReads: 256}).MarshalBinary(); err == nil {
-		t.Error("a MaxReads of 256 was squeezed into one byte")
+}
+
+func TestEndpointNamesTheFieldThatIsTooLarge(t *testing.T) {
+	for field, endpoint := range map[string]uverbs.Endpoint{"QPN": {QPN: 1 << 24}, "PSN": {PSN: 1 << 24}, "MaxReads": {MaxReads: 256}} {
+		_, err := endpoint.MarshalBinary()
+		if limit, is := errors.AsType[*uverbs.LimitError](err); !is || limit.Field != field || limit.Value != limit.Limit+1 {
+			t.Errorf("with too large a %s: %v", field, err)
+		}
 	}
 }
 

@@ -266,7 +266,7 @@ func (q *QP) sendModification(attr SendAttr, peerReads int) (modification, error
 	if attr.PSN != nil {
 		m.SQPSN = *attr.PSN
 		if m.SQPSN > max24Bits {
-			return m, fault.Invalid("PSN %#x has more than 24 bits", m.SQPSN)
+			return m, fault.Exceeded("PSN", m.SQPSN, max24Bits, "PSN %#x has more than 24 bits", m.SQPSN)
 		}
 	}
 	if !q.service.Reliable {
