@@ -4,6 +4,8 @@ package bench
 
 import (
 	"cmp"
+	"runtime"
+	"runtime/debug"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -83,6 +85,9 @@ func fastest(runs []run) run {
 // runOurs also returns the allocations in a lap.
 func runOurs(t testing.TB, s side) (ours run, allocations float64) {
 	laps, base := make([]lap, 0, 1+timedLaps), time.Now()
+	// A collection, or the sweep after one, can last for several laps.
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	runtime.GC()
 	settle()
 	allocations = testing.AllocsPerRun(timedLaps, func() { // it adds the lap that warms up
 		before := time.Since(base)

@@ -65,6 +65,8 @@ static void choose_device(const char *name)
 	setenv("UCX_NET_DEVICES", text, 0);
 	setenv("UCX_TLS", "rc_x", 0);
 	setenv("UCX_IB_MLX5_DEVX", "n", 0); /* the ConnectX model has none */
+	/* UCX leaves old bytes in reserved fields once its ring wraps, which the model refuses. This ring outlasts a run. */
+	setenv("UCX_RC_MLX5_TX_QUEUE_LEN", "1024", 0);
 }
 
 static void connect_workers(void)
