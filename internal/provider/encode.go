@@ -26,33 +26,22 @@ type (
 
 // Copier returns a function that copies n bytes, at least 1, and touches no others. Written as
 // Copier()(to, from, n) it is inlined, which a declared function of this size never is.
+// Only a copy of more than 256 bytes makes a call, which is worth the registers that it costs.
 func Copier() func(to, from unsafe.Pointer, n uintptr) {
 	return func(to, from unsafe.Pointer, n uintptr) {
 		switch {
 		case n-8 <= 8:
 			*(*[8]byte)(to) = *(*[8]byte)(from)
 			*(*[8]byte)(unsafe.Add(to, n-8)) = *(*[8]byte)(unsafe.Add(from, n-8))
+		case n > 256:
+			if hasWideCopy {
+				copyWide(to, from, n)
+			} else {
+				copy(unsafe.Slice((*byte)(to), n), unsafe.Slice((*byte)(from), n))
+			}
 		case n > 128:
-			// The last 64 bytes come first, and then steps that halve: a loop of small ones would cost a quarter more.
-			*(*bytes64)(unsafe.Add(to, n-64)) = *(*bytes64)(unsafe.Add(from, n-64))
-			for n--; n >= 512; to, from, n = unsafe.Add(to, 512), unsafe.Add(from, 512), n-512 {
-				(*[4]bytes128)(to)[0] = (*[4]bytes128)(from)[0]
-				(*[4]bytes128)(to)[1] = (*[4]bytes128)(from)[1]
-				(*[4]bytes128)(to)[2] = (*[4]bytes128)(from)[2]
-				(*[4]bytes128)(to)[3] = (*[4]bytes128)(from)[3]
-			}
-			if n&256 != 0 {
-				(*[2]bytes128)(to)[0] = (*[2]bytes128)(from)[0]
-				(*[2]bytes128)(to)[1] = (*[2]bytes128)(from)[1]
-				to, from = unsafe.Add(to, 256), unsafe.Add(from, 256)
-			}
-			if n&128 != 0 {
-				*(*bytes128)(to) = *(*bytes128)(from)
-				to, from = unsafe.Add(to, 128), unsafe.Add(from, 128)
-			}
-			if n&64 != 0 {
-				*(*bytes64)(to) = *(*bytes64)(from)
-			}
+			*(*bytes128)(to) = *(*bytes128)(from)
+			*(*bytes128)(unsafe.Add(to, n-128)) = *(*bytes128)(unsafe.Add(from, n-128))
 		case n > 64:
 			*(*bytes64)(to) = *(*bytes64)(from)
 			*(*bytes64)(unsafe.Add(to, n-64)) = *(*bytes64)(unsafe.Add(from, n-64))

@@ -121,5 +121,13 @@ func (s *Recvs) Refusal(r *work.Recv) error {
 	return errRecvQueueFull
 }
 
+// RefusalOfFirst is for a post of which nothing fits. It returns nil if that is empty.
+func (s *Recvs) RefusalOfFirst(reqs []work.Recv) error {
+	if len(reqs) == 0 {
+		return nil
+	}
+	return s.Refusal(&reqs[0])
+}
+
 // RingSize returns the smallest power of two that is at least n, and at least 1.
 func RingSize(n uint32) uint32 { return 1 << bits.Len32(max(n, 1)-1) }

@@ -52,8 +52,13 @@ func (r *Routes) Remove(id uint32) { r.table.Remove(id & routeIndexMask) }
 // Find returns the address handle that dest names, or nil.
 func (r *Routes) Find(dest work.Dest) *Vector {
 	id := token.Dest(dest).Route()
-	if entry := r.table.Get(uint(id) & routeIndexMask); entry != nil && atomic.LoadUint32(&entry.id) == id {
-		return &entry.vector
+	slots, index := r.table.slots.Load(), uint(id)&routeIndexMask // Get, or one condition, would each cost several instructions
+	if slots != nil && index < uint(len(*slots)) {
+		if entry := (*slots)[index].Load(); entry != nil {
+			if atomic.LoadUint32(&entry.id) == id {
+				return &entry.vector
+			}
+		}
 	}
 	return nil
 }

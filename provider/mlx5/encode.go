@@ -14,7 +14,7 @@ import (
 // It tests the conditions of SendRules.Check as it goes, which spares a pass of their own. A refused request may
 // leave a part of its WQE behind the head, where the ring has room and the device does not read.
 //
-// Every request takes its loop, which therefore makes no call and has few variables: either would cost it its registers.
+// Every request takes its loop, which therefore has few variables and no call but for a long copy: more would cost it its registers.
 func (q *QP) PostSend(reqs []work.Send) (int, error) {
 	r, count := unsafe.SliceData(reqs), len(reqs)
 	if !q.sends.Roomy(count) {
@@ -136,14 +136,17 @@ func (q *QP) PostSend(reqs []work.Send) (int, error) {
 			*(*uint32)(unsafe.Add(unsafe.Pointer(wqe), size)) = bits.ReverseBytes32(inlineMark | uint32(length))
 			provider.Copier()(unsafe.Add(unsafe.Pointer(wqe), size+inlineHeaderSize), unsafe.Pointer(unsafe.SliceData(r.Inline)), uintptr(length))
 			size = (size + uintptr(length) + (inlineHeaderSize + segmentSize - 1)) &^ (segmentSize - 1)
-		case len(r.Local) == 1 && r.Local[0].Len != 0:
+		case len(r.Local) == 1 && int32(r.Local[0].Len) > 0:
 			length = uint64(r.Local[0].Len)
 			(*dataSegment)(unsafe.Add(unsafe.Pointer(wqe), size)).set(&r.Local[0])
 			size += segmentSize
-		case uint(len(r.Local)) > uint(q.sends.MaxSGE):
-			goto stop
-		case len(r.Local) != 0:
+		case uint(len(r.Local)-1) < uint(q.sends.MaxSGE):
 			size, length = lister()(unsafe.Pointer(wqe), size, r.Local)
+			if length > lengthMask {
+				trimLength(unsafe.Pointer(wqe), size)
+			}
+		case len(r.Local) != 0:
+			goto stop
 		}
 		if length > r.Remote.Len && op-work.OpWrite <= work.OpRead-work.OpWrite {
 			goto stop
@@ -161,11 +164,9 @@ func (q *QP) PostSend(reqs []work.Send) (int, error) {
 		record.Seq, record.Len, record.Op = seq, uint32(length), op
 		record.ID = r.ID
 		wqe.control.high = firstWord(ring.head, ring.controls[op], size)
-		if size <= blockSize {
-			ring.head++
-		} else {
-			ring.head += uint32((size + blockSize - 1) / blockSize)
-			for behind := ring.end; behind < uintptr(unsafe.Pointer(wqe))+size; behind += blockSize {
+		ring.head += uint32((size + blockSize - 1) / blockSize)
+		if over := uintptr(unsafe.Add(unsafe.Pointer(wqe), size)); over > ring.end {
+			for behind := ring.end; behind < over; behind += blockSize {
 				*(*sendWQE)(unsafe.Add(ring.start, behind-ring.end)) = *(*sendWQE)(unsafe.Add(ring.start, behind-uintptr(ring.start)))
 			}
 		}
@@ -181,7 +182,7 @@ stop:
 }
 
 // lister returns the function that writes those ranges of a list that are not empty into a WQE, from offset on. That returns
-// the offset after them, and their bytes. The list must not be empty. Like provider.Copier's, it is inlined if it is called at once.
+// the offset after them, and their bytes; see trimLength for many. The list must not be empty. Like provider.Copier's, it is inlined if it is called at once.
 func lister() func(wqe unsafe.Pointer, offset uintptr, local []work.SGE) (uintptr, uint64) {
 	return func(wqe unsafe.Pointer, offset uintptr, local []work.SGE) (_ uintptr, length uint64) {
 		sge := unsafe.SliceData(local)
@@ -198,9 +199,12 @@ func lister() func(wqe unsafe.Pointer, offset uintptr, local []work.SGE) (uintpt
 				break
 			}
 		}
-		if length > lengthMask { // a range of 2 GiB is alone in any list that is not refused
-			(*dataSegment)(unsafe.Add(wqe, offset-segmentSize)).length &= bits.ReverseBytes32(lengthMask)
-		}
 		return offset, length
 	}
+}
+
+// trimLength is for a list of more than lengthMask bytes, which ends at offset. A range of
+// 2 GiB has 0 for its length, and is alone in any list that is not refused.
+func trimLength(wqe unsafe.Pointer, offset uintptr) {
+	(*dataSegment)(unsafe.Add(wqe, offset-segmentSize)).length &= bits.ReverseBytes32(lengthMask)
 }

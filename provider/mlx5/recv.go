@@ -33,20 +33,26 @@ func (q *QP) PostRecv(reqs []work.Recv) (int, error) {
 	seq := ledger.Posted
 	end := seq + ledger.Fit(len(reqs))
 	if seq == end {
-		return q.stopRecvs(reqs[:len(reqs):len(reqs)], seq)
+		return 0, ledger.RefusalOfFirst(reqs[:len(reqs):len(reqs)])
 	}
-	for r := unsafe.SliceData(reqs); ; r = provider.Next(r) {
+	r := unsafe.SliceData(reqs)
+	for ; ; r = provider.Next(r) {
 		wqe, size, length := unsafe.Add(ring.start, uintptr(seq&ring.mask)*ring.stride), uintptr(0), uint64(0)
-		if len(r.Local) == 1 && r.Local[0].Len != 0 {
+		if len(r.Local) == 1 && int32(r.Local[0].Len) > 0 {
 			size, length = segmentSize, uint64(r.Local[0].Len)
 			(*dataSegment)(wqe).set(&r.Local[0])
-		} else if len(r.Local) != 0 {
-			if uint(len(r.Local)) > uint(ledger.MaxSGE) {
-				break
-			}
+		} else if uint(len(r.Local)-1) < uint(ledger.MaxSGE) {
 			size, length = lister()(wqe, 0, r.Local)
+			if length > lengthMask {
+				if length > provider.MaxMessage {
+					break
+				}
+				trimLength(wqe, size)
+			}
+		} else if len(r.Local) != 0 {
+			break
 		}
-		if length > provider.MaxMessage || uint32(length) < ledger.MinLen {
+		if uint32(length) < ledger.MinLen {
 			break
 		}
 		if size != ring.stride {
@@ -56,13 +62,14 @@ func (q *QP) PostRecv(reqs []work.Recv) (int, error) {
 		seq++
 		if seq == end {
 			if uint(seq-ledger.Posted) != uint(len(reqs)) {
+				r = provider.Next(r)
 				break
 			}
 			q.publishRecvs(seq)
 			return len(reqs), nil
 		}
 	}
-	return q.stopRecvs(reqs[:len(reqs):len(reqs)], seq)
+	return q.stopRecvs(r, seq)
 }
 
 func (q *QP) publishRecvs(seq uint32) {
@@ -70,12 +77,9 @@ func (q *QP) publishRecvs(seq uint32) {
 	releaseToDevice(&q.record[recordRecv], abi.BE32(bits.ReverseBytes32(seq&counterMask)))
 }
 
-// stopRecvs ends a post that is empty or has met a refused request, with seq requests in the ledger.
-func (q *QP) stopRecvs(reqs []work.Recv, seq uint32) (int, error) {
+// stopRecvs ends a post at r, which is refused, with seq requests in the ledger.
+func (q *QP) stopRecvs(r *work.Recv, seq uint32) (int, error) {
 	posted := int(seq - q.recvs.Posted)
 	q.publishRecvs(seq)
-	if posted == len(reqs) {
-		return posted, nil
-	}
-	return posted, q.recvs.Refusal(&reqs[posted])
+	return posted, q.recvs.Refusal(r)
 }

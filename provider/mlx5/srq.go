@@ -77,21 +77,25 @@ func (s *SRQ) PostRecv(reqs []work.Recv) (int, error) {
 	seq := ledger.Posted
 	end := seq + ledger.Fit(len(reqs))
 	if seq == end {
-		return s.stop(reqs[:len(reqs):len(reqs)], seq)
+		return 0, ledger.RefusalOfFirst(reqs[:len(reqs):len(reqs)])
 	}
-	for r := unsafe.SliceData(reqs); ; r = provider.Next(r) {
+	r := unsafe.SliceData(reqs)
+	for ; ; r = provider.Next(r) {
 		number := ledger.Tag(seq)
-		wqe, size, length := unsafe.Add(ring.start, uintptr(number)*ring.stride), uintptr(segmentSize), uint64(0)
-		if len(r.Local) == 1 && r.Local[0].Len != 0 {
-			size, length = 2*segmentSize, uint64(r.Local[0].Len)
+		wqe, size := unsafe.Add(ring.start, uintptr(number)*ring.stride), uintptr(segmentSize)
+		if len(r.Local) == 1 && int32(r.Local[0].Len) > 0 {
+			size = 2 * segmentSize
 			(*dataSegment)(unsafe.Add(wqe, segmentSize)).set(&r.Local[0])
-		} else if len(r.Local) != 0 {
-			if uint(len(r.Local)) > uint(ledger.MaxSGE) {
-				break
-			}
+		} else if uint(len(r.Local)-1) < uint(ledger.MaxSGE) {
+			var length uint64
 			size, length = lister()(wqe, size, r.Local)
-		}
-		if length > provider.MaxMessage {
+			if length > lengthMask {
+				if length > provider.MaxMessage {
+					break
+				}
+				trimLength(wqe, size)
+			}
+		} else if len(r.Local) != 0 {
 			break
 		}
 		if size != ring.stride {
@@ -101,13 +105,14 @@ func (s *SRQ) PostRecv(reqs []work.Recv) (int, error) {
 		seq++
 		if seq == end {
 			if uint(seq-ledger.Posted) != uint(len(reqs)) {
+				r = provider.Next(r)
 				break
 			}
 			s.publish(seq)
 			return len(reqs), nil
 		}
 	}
-	return s.stop(reqs[:len(reqs):len(reqs)], seq)
+	return s.stop(r, seq)
 }
 
 func (s *SRQ) publish(seq uint32) {
@@ -116,13 +121,10 @@ func (s *SRQ) publish(seq uint32) {
 }
 
 // stop is QP.stopRecvs for a shared queue.
-func (s *SRQ) stop(reqs []work.Recv, seq uint32) (int, error) {
+func (s *SRQ) stop(r *work.Recv, seq uint32) (int, error) {
 	posted := int(seq - s.ledger.Posted)
 	s.publish(seq)
-	if posted == len(reqs) {
-		return posted, nil
-	}
-	return posted, s.ledger.Refusal(&reqs[posted])
+	return posted, s.ledger.Refusal(r)
 }
 
 // retire frees a WQE and puts its request's ID in c, or returns false if none is pending there.

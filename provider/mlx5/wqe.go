@@ -119,8 +119,9 @@ type dataSegment struct {
 	address     uint64
 }
 
+// set is for a range of less than 2 GiB.
 func (s *dataSegment) set(sge *work.SGE) {
-	s.length = bits.ReverseBytes32(sge.Len & lengthMask)
+	s.length = bits.ReverseBytes32(sge.Len)
 	s.key = bits.ReverseBytes32(sge.Key)
 	s.address = bits.ReverseBytes64(sge.Addr)
 }
