@@ -6,7 +6,7 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// The providers' loops for posting and polling make no call, which would cost them their registers.
+// The providers' loops for posting and polling make no call on their common paths, which would cost them their registers.
 // So what they use of this package is small, and calls nothing in turn: even an inlined call can cost an instruction.
 
 // Next returns the element after the one at p, which must not be the last of its slice.

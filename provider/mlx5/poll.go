@@ -58,7 +58,7 @@ func (q *CQ) pollOn(dst []work.Completion, n int) (int, error) {
 // take moves the entries from e on into the completions from c on, for as long as they are successes of
 // pending requests. So many are left, at least 1, and it returns how many are left afterwards.
 //
-// It takes them in runs, each of one queue. Like PostSend's, its loops make no call.
+// It takes them in runs, each of one queue. Its loops make no call, unless they must wait for an SRQ's lock.
 func (q *CQ) take(e *cqe, c *work.Completion, left int) int {
 	for {
 		user := e.userIndex

@@ -50,6 +50,47 @@ func TestReceivesBeforeARefusedOneArePosted(t *testing.T) {
 	}
 }
 
+// The bit that 2 GiB would need marks inline data, so that length is written as 0.
+func TestTheLongestRange(t *testing.T) {
+	const want = "00000000 00000007 0000000000000009"
+	longest, tooLong := []work.SGE{{Addr: 9, Len: 1 << 31, Key: 7}}, []work.SGE{{Len: 1<<31 + 1}}
+	r := newRig(t)
+	spec := qpSpec(4)
+	spec.Send.MaxMessage = provider.MaxMessage
+	q := r.newQP(r.newCQ(provider.CQSpec{Size: 4}), spec)
+	q.post(work.Send{Local: longest})
+	wantHex(t, q.sendMemory[segmentSize:], want)
+
+	s, _ := r.newSRQ(3)
+	for name, queue := range map[string]struct {
+		post func([]work.Recv) (int, error)
+		list []byte
+	}{"own": {q.PostRecv, q.recvMemory}, "shared": {s.PostRecv, s.wqes[segmentSize:]}} {
+		if n, err := queue.post([]work.Recv{{Local: longest}, {Local: tooLong}}); n != 1 || !errors.Is(err, fault.ErrInvalid) {
+			t.Errorf("the %s queue took %d: %v", name, n, err)
+		}
+		wantHex(t, queue.list, want)
+	}
+}
+
+func TestReceivesStopAtAFullQueue(t *testing.T) {
+	r := newRig(t)
+	q := r.newQP(r.newCQ(provider.CQSpec{Size: 4}), qpSpec(3))
+	s, _ := r.newSRQ(3)
+	for name, post := range map[string]func([]work.Recv) (int, error){"own": q.PostRecv, "shared": s.PostRecv} {
+		for _, step := range []struct {
+			count, posted int
+			err           error
+		}{{0, 0, nil}, {1, 1, nil}, {3, 2, fault.ErrQueueFull}, {1, 0, fault.ErrQueueFull}, {0, 0, nil}} {
+			if n, err := post(make([]work.Recv, step.count)); n != step.posted || !errors.Is(err, step.err) {
+				t.Errorf("the %s queue took %d, with %v; want %+v", name, n, err, step)
+			}
+		}
+	}
+	wantHex(t, q.words, "00000003")
+	wantHex(t, s.words, "00000003")
+}
+
 func TestReceiveCounterWraps(t *testing.T) {
 	r := newRig(t)
 	q := r.newQP(r.newCQ(provider.CQSpec{Size: 2}), qpSpec(3))

@@ -13,7 +13,7 @@ import (
 // It tests the conditions of SendRules.Check as it goes, which spares a pass of their own. A refused
 // request may leave a part of its WQE in a free slot, which the kernel does not read.
 //
-// Every request takes its loop, which therefore makes no call and has few variables: either would cost it its registers.
+// Every request takes its loop, which therefore has few variables and no call but for a long copy: more would cost it its registers.
 func (q *QP) PostSend(reqs []work.Send) (_ int, err error) {
 	ledger, r, count := &q.sends, unsafe.SliceData(reqs), len(reqs)
 	if !ledger.Roomy(count) {

@@ -13,7 +13,7 @@ import (
 // Poll moves completions from the ring to dst. It reads the kernel's index and
 // publishes its own once, not once for each entry.
 //
-// Its loop takes the successes of all queue pairs' own queues, and like PostSend's makes no call.
+// Its loop takes the successes of all queue pairs' own queues, and makes no call.
 func (q *CQ) Poll(dst []work.Completion) (int, error) {
 	r := &q.ring
 	index, end := r.index, atomic.LoadUint32(&r.header.ProducerIndex)
