@@ -17,6 +17,11 @@ type row struct {
 	callers int
 }
 
+// concurrent reports whether our side has several goroutines.
+func (r row) concurrent() bool {
+	return r.callers > 1 || r.layer == oneWayLayer || r.layer == heapBarrierLayer || r.layer == groupBarrierLayer
+}
+
 // A layer is the calls with which our side of a row makes its requests. The peer is
 // rsockets for streams, UCX for the transfers of a heap, and otherwise libibverbs.
 type layer int

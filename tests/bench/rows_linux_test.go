@@ -46,7 +46,7 @@ func (c comparison) count(t testing.TB, r row) counts.Row {
 		return fastest(runs).least() / float64(requests)
 	}
 	ways := c.peers.run(t, r.layer, p)
-	result := counts.Row{Name: r.name, Goal: r.goal, C: each("C", p.slots, ways...), Way: fastest(ways).Way}
+	result := counts.Row{Name: r.name, Goal: r.goal, Concurrent: r.concurrent(), C: each("C", p.slots, ways...), Way: fastest(ways).Way}
 
 	node := c.node
 	if p.late {
@@ -102,7 +102,7 @@ func printRow(result, recorded counts.Row) {
 		fmt.Sprintf("%.2f", result.Allocations), doorbells, result.Way)
 }
 
-// TestCounts fails if a row has no record, or is more than 5% worse than its record in its ratio to C or in allocations.
+// TestCounts fails if a row has no record, or its ratio to C or its allocations are worse than its record allows.
 func TestCounts(t *testing.T) {
 	if *rowsFlag == "" {
 		t.Skip("it needs -rows, in a guest with --count-instructions")

@@ -29,6 +29,8 @@ func TestJudge(t *testing.T) {
 	allocating := Record{{Name: "read", Ours: 400, C: 500, Allocations: 15}}
 	expect.OK(t, allocating.Judge(allocating[0]))
 	expect.Text(t, allocating.Judge(Row{Name: "read", Ours: 400, C: 500, Allocations: 16}), "allocations")
+	expect.OK(t, record.Judge(Row{Name: "read", Ours: 490, C: 500, Concurrent: true}))
+	expect.Text(t, record.Judge(Row{Name: "read", Ours: 510, C: 500, Concurrent: true}), "worse")
 	expect.Text(t, record.Judge(Row{Name: "write", Ours: 100, C: 500}), "no record")
 	expect.Text(t, record.Judge(Row{Name: "read"}), "no instructions")
 }
