@@ -114,7 +114,8 @@ func (ch *channel) retire() {
 func (ch *channel) leave(uid uint64) error {
 	registry.Lock()
 	defer registry.Unlock()
-	if delete(ch.users, uid); len(ch.users) > 0 {
+	delete(ch.users, uid)
+	if len(ch.users) > 0 {
 		return nil
 	}
 	ch.retire()

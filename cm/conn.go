@@ -244,7 +244,8 @@ func (c *Conn) handle(_ *channel, event *abi.UCMEventResp) {
 	case abi.CMEventRejected:
 		switch c.phase {
 		case connecting:
-			if c.peer.mtu = smallerMTU(event, c.route.Path.MTU); c.peer.mtu != 0 {
+			c.peer.mtu = smallerMTU(event, c.route.Path.MTU)
+			if c.peer.mtu != 0 {
 				c.advance()
 			} else {
 				c.finish(rejection(event, c.answered))

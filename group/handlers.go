@@ -86,7 +86,8 @@ func (g *Group) NewMessageType(name string, handlers Handlers) (MessageType, err
 	if err != nil {
 		return Ignored, wrap(err, "create message type %q", name)
 	}
-	if g.types = append(g.types, namedHandlers{name, handlers}); len(g.types) == 1 {
+	g.types = append(g.types, namedHandlers{name, handlers})
+	if len(g.types) == 1 {
 		go g.dispatch()
 	}
 	return MessageType(len(g.types)), nil

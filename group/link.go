@@ -91,7 +91,8 @@ func (g *Group) connect(ctx context.Context, rank int, config LinkConfig) (*Link
 		if err := g.adopt(l); err != nil {
 			return err
 		}
-		if conn.Handle(endHandler(l.connEnded)); config.Prepare == nil {
+		conn.Handle(endHandler(l.connEnded))
+		if config.Prepare == nil {
 			return nil
 		}
 		if err := config.Prepare(l); err != nil {

@@ -28,7 +28,7 @@ type Multicast struct {
 	config   MulticastConfig
 	team     *mesh.Team
 	schedule schedule
-	place    int // of this member in config.Members
+	position int // of this member in config.Members
 	closing  func() error
 
 	// turn is held by the call that is under way, and guards the fields down to mu.
@@ -40,8 +40,8 @@ type Multicast struct {
 	// mu is taken by the engine's completers.
 	mu        sync.Mutex
 	changed   reactor.Cond
-	peers     []castPeer // by place
-	places    map[int]int
+	peers     []castPeer // by position
+	positions map[int]int
 	finished  uint64 // messages
 	announced bool   // whether the root has begun the next message
 	size      int    // of that message
@@ -108,13 +108,13 @@ func (g *Group) newMulticast(ctx context.Context, config MulticastConfig) (*Mult
 func (g *Group) multicastOf(team *mesh.Team, config MulticastConfig) *Multicast {
 	m := &Multicast{
 		group: g, config: config, team: team, schedule: schedule{config.Algorithm, len(config.Members)},
-		turn: make(chan struct{}, 1), peers: make([]castPeer, len(config.Members)), places: map[int]int{},
+		turn: make(chan struct{}, 1), peers: make([]castPeer, len(config.Members)), positions: map[int]int{},
 	}
 	m.copies.init(g.PD(), config.BlockSize)
-	for place, rank := range config.Members {
-		m.peers[place].rank, m.places[rank] = rank, place
+	for position, rank := range config.Members {
+		m.peers[position].rank, m.positions[rank] = rank, position
 	}
-	m.place, m.closing = m.places[g.Rank()], sync.OnceValue(m.close)
+	m.position, m.closing = m.positions[g.Rank()], sync.OnceValue(m.close)
 	team.Subscribe(m.takeNotice)
 	return m
 }
@@ -140,8 +140,8 @@ func (m *Multicast) connect(ctx context.Context) error {
 	if ended != nil {
 		return ended
 	}
-	for _, place := range slices.Sorted(slices.Values(m.schedule.peers(m.place))) {
-		peer := &m.peers[place]
+	for _, position := range slices.Sorted(slices.Values(m.schedule.peers(m.position))) {
+		peer := &m.peers[position]
 		err := m.team.Pair(ctx, peer.rank, sendWindow+engineReserve, recvWindow, func(conn *session.Conn, _ *mesh.Team) error {
 			peer.conn = conn
 			conn.AgreeOnSizes()
@@ -221,7 +221,7 @@ func wrapRecv(err error) error {
 
 // inTurn runs one call at a time, with mu held.
 func (m *Multicast) inTurn(ctx context.Context, sends bool, run func() error) error {
-	if isRoot := m.place == 0; sends != isRoot {
+	if isRoot := m.position == 0; sends != isRoot {
 		return fault.Invalid("the root, member %d, only sends, and the others only receive; this is member %d", m.Root(), m.group.Rank())
 	}
 	select {

@@ -72,7 +72,8 @@ const (
 
 func (c MulticastConfig) withDefaults(g *Group) (MulticastConfig, error) {
 	c.BlockSize, c.MaxMessage = cmp.Or(c.BlockSize, defaultBlockSize), cmp.Or(c.MaxMessage, defaultMaxMessage)
-	if c.Members = slices.Clone(c.Members); len(c.Members) == 0 {
+	c.Members = slices.Clone(c.Members)
+	if len(c.Members) == 0 {
 		c.Members = g.Members()
 	}
 	switch {

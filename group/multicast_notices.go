@@ -15,9 +15,9 @@ var abortReasons = map[uint64]error{
 
 func (m *Multicast) notifyAll(n notice) {
 	b := n.bytes()
-	for place := range m.peers {
-		if place != m.place {
-			m.team.Notify(m.peers[place].rank, b)
+	for position := range m.peers {
+		if position != m.position {
+			m.team.Notify(m.peers[position].rank, b)
 		}
 	}
 }
@@ -26,7 +26,7 @@ func (m *Multicast) takeNotice(rank int, b []byte) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	n, err := parseNotice(b)
-	if err == nil && !m.apply(m.places[rank], n) {
+	if err == nil && !m.apply(m.positions[rank], n) {
 		err = mesh.Violation("notice %d of a multicast, with %d and %d, is out of turn or out of range", n.kind, n.first, n.second)
 	}
 	if err != nil {
@@ -36,10 +36,10 @@ func (m *Multicast) takeNotice(rank int, b []byte) {
 }
 
 // apply acts on a notice, and reports whether a correct member could have sent it. mu is held, here and below.
-func (m *Multicast) apply(place int, n notice) bool {
-	switch peer := &m.peers[place]; n.kind {
+func (m *Multicast) apply(position int, n notice) bool {
+	switch peer := &m.peers[position]; n.kind {
 	case noticeMessage:
-		if place != 0 || m.announced || n.first != m.finished || n.second > uint64(m.config.MaxMessage) {
+		if position != 0 || m.announced || n.first != m.finished || n.second > uint64(m.config.MaxMessage) {
 			return false
 		}
 		m.announced, m.size = true, int(n.second)
@@ -49,22 +49,23 @@ func (m *Multicast) apply(place int, n notice) bool {
 		}
 		peer.credits += int(n.first)
 	case noticeDone:
-		if m.place != 0 || !m.announced || n.first != m.finished || peer.finished != m.finished {
+		if m.position != 0 || !m.announced || n.first != m.finished || peer.finished != m.finished {
 			return false
 		}
 		peer.finished++
 		m.lagging--
 	case noticeClosed:
 		// A count that is too high would leave a call waiting for a member that has gone.
-		if peer.closed || m.place == 0 && n.first != peer.finished || place == 0 && n.first > m.finished || n.first > m.finished+1 {
+		if peer.closed || m.position == 0 && n.first != peer.finished || position == 0 && n.first > m.finished || n.first > m.finished+1 {
 			return false
 		}
-		if peer.closed, peer.finished = true, n.first; m.quitter == nil || peer.finished < m.quitter.finished {
+		peer.closed, peer.finished = true, n.first
+		if m.quitter == nil || peer.finished < m.quitter.finished {
 			m.quitter = peer
 		}
 		m.hangUp(peer)
 	case noticeAborted:
-		if _, isMember := m.places[int(n.first)]; abortReasons[n.second] == nil || n.first > mesh.MaxRank || !isMember {
+		if _, isMember := m.positions[int(n.first)]; abortReasons[n.second] == nil || n.first > mesh.MaxRank || !isMember {
 			return false
 		}
 		peer.aborted = true
@@ -78,7 +79,8 @@ func (m *Multicast) fail(cause error) {
 	if m.err != nil {
 		return
 	}
-	if m.err = m.team.Err(); m.err == nil {
+	m.err = m.team.Err()
+	if m.err == nil {
 		m.err = cause
 	}
 	if m.stopConnecting != nil {
@@ -102,7 +104,8 @@ func (m *Multicast) membersChanged() {
 
 // abort ends the multicast for all, gets every buffer back from the device, and returns the error to report.
 func (m *Multicast) abort(cause error) error {
-	if m.fail(cause); m.aborted {
+	m.fail(cause)
+	if m.aborted {
 		return m.err
 	}
 	m.aborted = true

@@ -74,7 +74,7 @@ type relay struct {
 func (m *Multicast) relay(ctx context.Context, message []byte) error {
 	blocks := (len(message) + m.config.BlockSize - 1) / m.config.BlockSize
 	if blocks != m.planned {
-		m.plan, m.planned = m.schedule.plan(m.place, blocks), blocks
+		m.plan, m.planned = m.schedule.plan(m.position, blocks), blocks
 	}
 	r := &relay{Multicast: m, message: message, have: make([]bool, blocks), left: m.plan}
 	if err := r.run(ctx); err != nil {
@@ -85,7 +85,7 @@ func (m *Multicast) relay(ctx context.Context, message []byte) error {
 		_ = m.abort(fault.Explain(uverbs.ErrClosed, "the multicast ended when a call was cancelled halfway through a message"))
 		return fmt.Errorf("%w halfway through the message, which ends the multicast", err)
 	}
-	if m.place != 0 {
+	if m.position != 0 {
 		m.team.Notify(m.Root(), notice{kind: noticeDone, first: m.finished}.bytes())
 	}
 	m.finished, m.announced = m.finished+1, false
@@ -140,7 +140,7 @@ func (r *relay) postSends() error {
 	for len(r.left.sends) > 0 && r.sending < sendWindow {
 		next := r.left.sends[0]
 		peer := &r.peers[next.peer]
-		if peer.credits == 0 || r.place != 0 && !r.have[next.block] {
+		if peer.credits == 0 || r.position != 0 && !r.have[next.block] {
 			return nil
 		}
 		if begun, err := r.begin(next, true); !begun {

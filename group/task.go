@@ -119,7 +119,8 @@ func (t *Task) add(queue *Queue, build func() (step, error)) *Task {
 		return t
 	}
 	s.queue = queue
-	if t.steps = append(t.steps, s); !slices.Contains(t.links, queue.link) {
+	t.steps = append(t.steps, s)
+	if !slices.Contains(t.links, queue.link) {
 		t.links = append(t.links, queue.link)
 	}
 	return t
@@ -135,7 +136,8 @@ func (t *Task) Post() error {
 	t.posted = true
 	err := t.err
 	for _, l := range t.links {
-		if l.tasks = append(l.tasks, t); l.err != nil && t.needs(l) {
+		l.tasks = append(l.tasks, t)
+		if l.err != nil && t.needs(l) {
 			err = cmp.Or(err, l.err)
 		}
 	}
@@ -188,7 +190,8 @@ func (t *Task) needs(l *Link) bool {
 	left := map[*Queue]int64{&l.sends: l.sends.unclaimed, &l.recvs: l.recvs.unclaimed}
 	for i := range t.steps {
 		if s := &t.steps[i]; s.queue.link == l {
-			if left[s.queue] -= s.count; s.kind != stepWait || left[s.queue] < 0 {
+			left[s.queue] -= s.count
+			if s.kind != stepWait || left[s.queue] < 0 {
 				return true
 			}
 		}

@@ -76,7 +76,7 @@ func FuzzNotices(f *testing.F) {
 	f.Fuzz(func(t *testing.T, b []byte) {
 		for place := range 2 {
 			// With an error on record, it needs no team to ask about one.
-			m := &Multicast{place: place, peers: make([]castPeer, 3), places: map[int]int{0: 0, 1: 1, 2: 2}, config: MulticastConfig{MaxMessage: 8}, err: errClosed}
+			m := &Multicast{position: place, peers: make([]castPeer, 3), positions: map[int]int{0: 0, 1: 1, 2: 2}, config: MulticastConfig{MaxMessage: 8}, err: errClosed}
 			if place == 0 {
 				m.announced, m.lagging = true, 2
 			}

@@ -32,11 +32,13 @@ func (a *allocator) alloc(size int) (offset int, serial uint64, err error) {
 	largest := 0
 	for i := range a.holes {
 		hole := &a.holes[i]
-		if largest = max(largest, hole.end-hole.start); largest < size {
+		largest = max(largest, hole.end-hole.start)
+		if largest < size {
 			continue
 		}
 		taken := extent{hole.start, min(hole.start+(size+blockAlignment-1)&^(blockAlignment-1), hole.end)}
-		if hole.start = taken.end; hole.start == hole.end {
+		hole.start = taken.end
+		if hole.start == hole.end {
 			a.holes = slices.Delete(a.holes, i, i+1)
 		}
 		a.lastSerial++

@@ -210,15 +210,15 @@ func (l *lane) relayDownTree(ctx context.Context, rootIndex int, block Block) er
 	h := l.heap
 	ranks := h.team.Ranks()
 	n := len(ranks)
-	place := (slices.Index(ranks, h.rank) - rootIndex + n) % n
+	position := (slices.Index(ranks, h.rank) - rootIndex + n) % n
 	for holders := 1; holders < n; holders *= 2 {
 		switch {
-		case place >= holders && place < 2*holders:
-			if _, err := h.team.Receive(ctx, ranks[(place-holders+rootIndex)%n]); err != nil {
+		case position >= holders && position < 2*holders:
+			if _, err := h.team.Receive(ctx, ranks[(position-holders+rootIndex)%n]); err != nil {
 				return err
 			}
-		case place < holders && place+holders < n:
-			child := ranks[(place+holders+rootIndex)%n]
+		case position < holders && position+holders < n:
+			child := ranks[(position+holders+rootIndex)%n]
 			if err := l.transfer(ctx, work.OpWrite, child, block, block.Bytes()); err != nil {
 				return err
 			}

@@ -80,7 +80,8 @@ func reduceOffers[T Number](h *heap, offers [][]byte, block Block, reduction Red
 		if len(offer) != block.size {
 			return h.team.Expel(h.team.Ranks()[i], mesh.Violation("it offered %d bytes for a block of %d", len(offer), block.size))
 		}
-		if copy(AsBytes(next), offer); i == 0 {
+		copy(AsBytes(next), offer)
+		if i == 0 {
 			copy(result, next)
 		} else {
 			combine(reduction, result, next)

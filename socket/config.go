@@ -77,7 +77,8 @@ func (c Config) complete() (Config, error) {
 		{"MaxParts", &c.MaxParts, 4, 1, 1024},
 		{"MaxReply", &c.MaxReply, 256, minMessageLimit, maxMessageLimit},
 	} {
-		if *field.value = cmp.Or(*field.value, field.fallback); *field.value < field.least || *field.value > field.most {
+		*field.value = cmp.Or(*field.value, field.fallback)
+		if *field.value < field.least || *field.value > field.most {
 			errs = append(errs, fault.OutOfRange(field.name, *field.value, field.most, "%s is %d, but must be between %d and %d", field.name, *field.value, field.least, field.most))
 		}
 	}

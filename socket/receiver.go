@@ -75,7 +75,8 @@ func (r *Receiver) listen(network, addr string, config Config) (err error) {
 	if r.config, err = config.complete(); err != nil {
 		return err
 	}
-	if r.config.UserData = bytes.Clone(config.UserData); r.network == networkRDMA {
+	r.config.UserData = bytes.Clone(config.UserData)
+	if r.network == networkRDMA {
 		return r.listenRDMA(addr)
 	}
 	return r.listenTCP(addr)
@@ -126,8 +127,8 @@ func (r *Receiver) awaitQueued(ctx context.Context) error {
 	return nil
 }
 
-// awaitPlace waits until another peer may be announced, and returns false if the Receiver is closed first.
-func (r *Receiver) awaitPlace() bool {
+// awaitVacancy waits until another peer may be announced, and returns false if the Receiver is closed first.
+func (r *Receiver) awaitVacancy() bool {
 	select {
 	case r.newcomers <- struct{}{}:
 		return true
@@ -180,7 +181,8 @@ func (r *Receiver) Close() error { return r.closing() }
 
 func (r *Receiver) close() (err error) {
 	r.fail(net.ErrClosed)
-	if r.cancel(); r.listener != nil {
+	r.cancel()
+	if r.listener != nil {
 		err = r.listener.Close()
 	}
 	r.workers.Wait()

@@ -32,7 +32,8 @@ func (r *Receiver) domainFor(name string, open func() (*uverbs.Device, error)) (
 			return nil, err
 		}
 	}
-	if domain = d.domains[device]; domain != nil {
+	domain = d.domains[device]
+	if domain != nil {
 		return domain, giveBack()
 	}
 	domain, err = session.NewDomain(device, session.DomainConfig{

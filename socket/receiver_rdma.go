@@ -13,14 +13,14 @@ import (
 
 const (
 	// A peer has one reply under way, and the engine's own requests.
-	replyPlaces = 1 + sparePlaces
+	replySlots = 1 + spareSlots
 	// replyBuffers are registered as they are needed. Those of peers who take no replies come on top.
 	replyBuffers = 32
 )
 
 func (r *Receiver) listenRDMA(addr string) error {
 	config := r.config.session(r.config.BufferSize, cm.MaxRejectData)
-	config.SendDepth, config.MaxSendSGE = replyPlaces, 1
+	config.SendDepth, config.MaxSendSGE = replySlots, 1
 	config.DomainFor = func(deviceName string) (*session.Domain, error) { return r.domainFor(deviceName, nil) }
 	config.IsOurs = func(peerData []byte) bool {
 		g, err := parsePrivateData(peerData)
@@ -42,7 +42,7 @@ func (r *Receiver) listenRDMA(addr string) error {
 }
 
 func (r *Receiver) acceptRDMA(listener *session.Listener) {
-	for r.awaitPlace() {
+	for r.awaitVacancy() {
 		conn, err := listener.Accept(r.ctx)
 		if err != nil {
 			r.fail(err)

@@ -50,7 +50,7 @@ func (r *Receiver) serveTCP(conn *net.TCPConn) {
 		}
 		return
 	}
-	if !r.awaitPlace() {
+	if !r.awaitVacancy() {
 		return
 	}
 	p := r.newPeer(addr, g)

@@ -184,7 +184,8 @@ func (s *Sender) withdrawKey() {
 func (s *Sender) keyDone(key uint64, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.settle(err); err != nil {
+	s.settle(err)
+	if err != nil {
 		err = s.opError("send", s.cause)
 	}
 	s.results.Push(Result{Key: key, Err: err})
@@ -197,7 +198,8 @@ func (s *Sender) settle(err error) {
 		s.lost = true
 		s.fail(err)
 	}
-	if s.pending--; s.pending == 0 {
+	s.pending--
+	if s.pending == 0 {
 		s.drained.Broadcast()
 	}
 }

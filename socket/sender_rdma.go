@@ -23,8 +23,8 @@ type rdmaSender struct {
 }
 
 const (
-	// sparePlaces in the send queue are for the engine's own requests, so that a message never waits for one.
-	sparePlaces = 3
+	// spareSlots in the send queue are for the engine's own requests, so that a message never waits for one.
+	spareSlots = 3
 	// usualParts is how many elements fit on the stack, which is as many as devices take.
 	usualParts = 32
 )
@@ -32,7 +32,7 @@ const (
 func (s *Sender) dialRDMA(ctx context.Context, addr string) error {
 	config := s.config.session(s.config.MaxReply, cm.MaxConnectData)
 	config.LocalAddr, config.RecvDepth = s.config.LocalAddr, replyDepth
-	config.SendDepth, config.MaxSendSGE = s.config.SendDepth+s.config.Buffers+sparePlaces, s.config.MaxParts
+	config.SendDepth, config.MaxSendSGE = s.config.SendDepth+s.config.Buffers+spareSlots, s.config.MaxParts
 	conn, err := session.Dial(ctx, addr, config)
 	if err != nil {
 		return explainDial(s.config.inOwnTerms(err))
@@ -59,7 +59,7 @@ func (c *Config) inOwnTerms(err error) error {
 	case is && exceeded.Field == "MaxSendSGE":
 		return fault.Exceeded("MaxParts", c.MaxParts, exceeded.Limit, "MaxParts is %d, but the device gathers at most %d parts", c.MaxParts, exceeded.Limit)
 	case is && exceeded.Field == "SendDepth":
-		most := max(int(exceeded.Limit)-sparePlaces, 0)
+		most := max(int(exceeded.Limit)-spareSlots, 0)
 		return fault.Exceeded("SendDepth", c.SendDepth, max(most-c.Buffers, 0),
 			"SendDepth is %d and Buffers is %d, but with a MaxParts of %d the device holds only %d messages for both together; lower one of the three",
 			c.SendDepth, c.Buffers, c.MaxParts, most)

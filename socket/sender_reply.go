@@ -35,7 +35,8 @@ func (s *Sender) nextReply(ctx context.Context, room int) (reply session.Message
 			return reply, err
 		}
 	}
-	if reply = *s.replies.At(0); len(reply.Data) > room {
+	reply = *s.replies.At(0)
+	if len(reply.Data) > room {
 		return reply, s.opError("recv", fmt.Errorf("%w: the reply has %d bytes, and the buffer %d", io.ErrShortBuffer, len(reply.Data), room))
 	}
 	return s.replies.Pop(), nil

@@ -138,7 +138,8 @@ func (t *tcpSender) write() {
 		t.mu.Unlock()
 
 		err := stopped
-		if pieces = batch.appendPieces(pieces[:0]); err == nil {
+		pieces = batch.appendPieces(pieces[:0])
+		if err == nil {
 			unwritten, t.used = pieces, t.used || len(pieces) > 0
 			if _, err = unwritten.WriteTo(t.conn.TCPConn); err != nil {
 				t.stop(err)

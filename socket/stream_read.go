@@ -31,7 +31,8 @@ func (r *reader) await(conn *session.Conn) error {
 }
 
 func (r *reader) take(conn *session.Conn, chunk session.Message) {
-	if r.chunk, r.unread = chunk, chunk.Data; len(chunk.Data) == 0 {
+	r.chunk, r.unread = chunk, chunk.Data
+	if len(chunk.Data) == 0 {
 		r.err = protocolError("it sent a chunk without data")
 		conn.Fail(r.err)
 	}
@@ -39,7 +40,8 @@ func (r *reader) take(conn *session.Conn, chunk session.Message) {
 
 // consume drops n unread bytes, and gives the chunk back after its last.
 func (r *reader) consume(conn *session.Conn, n int) {
-	if r.unread = r.unread[n:]; len(r.unread) == 0 {
+	r.unread = r.unread[n:]
+	if len(r.unread) == 0 {
 		conn.Release(r.chunk)
 	}
 }
@@ -57,7 +59,8 @@ func (s *stream) Read(p []byte) (n int, err error) {
 	for len(r.unread) > 0 && n < len(p) {
 		copied := copy(p[n:], r.unread)
 		r.consume(s.conn, copied)
-		if n += copied; n < len(p) {
+		n += copied
+		if n < len(p) {
 			if chunk, arrived := s.conn.TryNext(); arrived {
 				r.take(s.conn, chunk)
 			}
@@ -80,7 +83,8 @@ func (s *stream) WriteTo(w io.Writer) (total int64, err error) {
 		n, err := w.Write(r.unread)
 		n = min(max(n, 0), offered)
 		r.consume(s.conn, n)
-		if total += int64(n); err == nil && n < offered {
+		total += int64(n)
+		if err == nil && n < offered {
 			err = io.ErrShortWrite
 		}
 		if err != nil {

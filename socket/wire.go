@@ -63,14 +63,16 @@ func (g greeting) privateData(room int) []byte {
 }
 
 func parsePrivateData(b []byte) (g greeting, err error) {
-	if g.limit = noLimitSaid; len(b) == 0 {
+	g.limit = noLimitSaid
+	if len(b) == 0 {
 		return g, nil
 	}
 	size, b := int(b[0]), b[1:]
 	if err := checkUserData(size, len(b)); err != nil {
 		return g, fmt.Errorf("%w; it may be a stream or another program that dialed the wrong port", err)
 	}
-	if g.userData = bytes.Clone(b[:size]); isOffer(b[size:]) {
+	g.userData = bytes.Clone(b[:size])
+	if isOffer(b[size:]) {
 		g.limit, err = parseOffer(b[size:])
 	}
 	return g, err

@@ -208,14 +208,15 @@ func (m *Mesh) connect(ctx context.Context, peers []*peer) error {
 		if m.closed || m.roster != 0 && m.err() != nil {
 			return m.err()
 		}
-		if missing = slices.DeleteFunc(missing, (*peer).connected); len(missing) == 0 {
+		missing = slices.DeleteFunc(missing, (*peer).connected)
+		if len(missing) == 0 {
 			break
 		}
 		if i := slices.IndexFunc(missing, func(p *peer) bool { return p.err != nil }); i >= 0 {
 			return missing[i].err
 		}
-		if m.deaf != nil && slices.ContainsFunc(missing, func(p *peer) bool { return p.rank > m.rank }) {
-			return m.deaf
+		if m.listenErr != nil && slices.ContainsFunc(missing, func(p *peer) bool { return p.rank > m.rank }) {
+			return m.listenErr
 		}
 		if err := m.changed.Wait(ctx, m.set, &m.mu); err != nil {
 			// The dialers know how far they got.

@@ -30,8 +30,11 @@ func (m *Mesh) dial(ctx context.Context, p *peer) {
 		m.mu.Lock()
 		if ctx.Err() != nil {
 			p.obstacle = cmp.Or(p.obstacle, err) // an attempt that ran its course says more
-		} else if p.obstacle = err; isFinal(err) {
-			m.fail(p, err)
+		} else {
+			p.obstacle = err
+			if isFinal(err) {
+				m.fail(p, err)
+			}
 		}
 		m.mu.Unlock()
 		if ctx.Err() != nil {
@@ -108,7 +111,7 @@ func (m *Mesh) accept() {
 		conn, err := m.listener.Accept(background)
 		if err != nil {
 			m.mu.Lock()
-			m.deaf = err
+			m.listenErr = err
 			m.changed.Broadcast()
 			m.mu.Unlock()
 			return

@@ -40,7 +40,7 @@ type Mesh struct {
 	failed      []*peer       // the members that have failed, in order
 	done        chan struct{}
 	closed      bool
-	deaf        error // why the listener has stopped
+	listenErr   error // why the listener has stopped
 	stranger    error // what was wrong with the last greeting that could not be read
 	changed     reactor.Cond
 	collectives []*collective    // those under way

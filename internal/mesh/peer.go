@@ -136,7 +136,8 @@ func (p *peer) take(f frame) (subscriber func(int, []byte)) {
 	case framePart, frameMail, frameWithdraw, frameAnswer:
 		p.takePiece(f)
 	case frameNotice:
-		if subscriber = m.subscribers[f.channel]; subscriber == nil && m.ownChannels[f.channel] {
+		subscriber = m.subscribers[f.channel]
+		if subscriber == nil && m.ownChannels[f.channel] {
 			p.keep(f.channel.earlyNotices(), slices.Clone(f.payload))
 		}
 	case frameFailure:

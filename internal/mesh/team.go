@@ -265,7 +265,8 @@ func (t *Team) release() {
 	m.endCollective(t.channel)
 	delete(m.ownChannels, t.channel)
 	for _, p := range t.peers {
-		if p.dropMailbox(t.channel); t.channel.isOwn() {
+		p.dropMailbox(t.channel)
+		if t.channel.isOwn() {
 			p.dropMailbox(t.channel.earlyNotices())
 		}
 	}

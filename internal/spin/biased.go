@@ -14,7 +14,7 @@ import (
 // A resident calls Enter, then Wait if that fails, and at the end Leave. A visitor
 // calls Lock and Unlock. Without a bias, there may be any number of residents.
 type Biased struct {
-	room     Lock // with a bias, only the resident's flag
+	resident Lock // with a bias, only the resident's flag
 	visitors Lock
 	biased   bool
 }
@@ -29,10 +29,10 @@ func (b *Biased) Bias() {
 func (b *Biased) Enter() bool {
 	var other uint32
 	if b.biased {
-		memorder.StoreRelease(&b.room.held, 1)
+		memorder.StoreRelease(&b.resident.held, 1)
 		other = atomic.LoadUint32(&b.visitors.held)
 	} else {
-		other = atomic.SwapUint32(&b.room.held, 1)
+		other = atomic.SwapUint32(&b.resident.held, 1)
 	}
 	return other == 0
 }
@@ -40,22 +40,22 @@ func (b *Biased) Enter() bool {
 // Wait gets the resident in after Enter has failed.
 func (b *Biased) Wait() {
 	if !b.biased {
-		b.room.contend()
+		b.resident.contend()
 		return
 	}
 	b.Leave()
 	b.visitors.Lock()
-	memorder.StoreRelease(&b.room.held, 1)
+	memorder.StoreRelease(&b.resident.held, 1)
 	b.visitors.Unlock()
 }
 
 // Leave ends the resident's turn.
-func (b *Biased) Leave() { memorder.StoreRelease(&b.room.held, 0) }
+func (b *Biased) Leave() { memorder.StoreRelease(&b.resident.held, 0) }
 
 // Lock takes the lock for a visitor. With a bias, that takes microseconds.
 func (b *Biased) Lock() {
 	if !b.biased {
-		b.room.Lock()
+		b.resident.Lock()
 		return
 	}
 	b.visitors.Lock()
@@ -63,7 +63,7 @@ func (b *Biased) Lock() {
 		stopTheWorld()
 	}
 	var wait BackOff
-	for atomic.LoadUint32(&b.room.held) != 0 {
+	for atomic.LoadUint32(&b.resident.held) != 0 {
 		wait.Step()
 	}
 }
@@ -82,6 +82,6 @@ func (b *Biased) Unlock() {
 	if b.biased {
 		b.visitors.Unlock()
 	} else {
-		b.room.Unlock()
+		b.resident.Unlock()
 	}
 }

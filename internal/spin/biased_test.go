@@ -47,7 +47,7 @@ func TestVisitorFencesBetweenItsFlagAndTheResidents(t *testing.T) {
 		if atomic.LoadUint32(&lock.visitors.held) == 0 {
 			t.Error("the fence comes before the visitor's flag, so a resident can still miss that")
 		}
-		atomic.StoreUint32(&lock.room.held, 1)
+		atomic.StoreUint32(&lock.resident.held, 1)
 		go func() {
 			left.Store(true)
 			lock.Leave()

@@ -140,10 +140,10 @@ func (p *Pool) supply(index int) (*class, error) {
 			larger = &p.classes[i]
 		}
 	}
-	if exists && !wanted.oversize && p.room() <= 0 && !p.raiseBudget() {
+	if exists && !wanted.oversize && p.headroom() <= 0 && !p.raiseBudget() {
 		return larger, nil
 	}
-	err := p.grow(wanted, p.room())
+	err := p.grow(wanted, p.headroom())
 	switch {
 	case err == nil:
 		return wanted, nil
@@ -155,8 +155,8 @@ func (p *Pool) supply(index int) (*class, error) {
 	return larger, nil
 }
 
-// room returns how many more bytes may be registered.
-func (p *Pool) room() int { return p.budget + p.stalled - p.registered }
+// headroom returns how many more bytes may be registered.
+func (p *Pool) headroom() int { return p.budget + p.stalled - p.registered }
 
 func (p *Pool) raiseBudget() bool {
 	if p.budget >= p.maxBudget {
@@ -173,10 +173,10 @@ func (p *Pool) raiseBudget() bool {
 	return true
 }
 
-// grow adds at least one buffer to a class, and no more than fit room.
-func (p *Pool) grow(k *class, room int) error {
+// grow adds at least one buffer to a class, and no more than fit headroom.
+func (p *Pool) grow(k *class, headroom int) error {
 	stride := AlignUp(k.size)
-	count := max(min(max(leastSlab/stride, k.made/2), min(room, largestSlab)/stride), 1)
+	count := max(min(max(leastSlab/stride, k.made/2), min(headroom, largestSlab)/stride), 1)
 	slab, err := p.pd.Alloc(count*stride, Access)
 	if errors.Is(err, uverbs.ErrMemlock) && count*stride > leastSlab && count > 1 {
 		return p.grow(k, 0)

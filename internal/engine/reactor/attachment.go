@@ -9,8 +9,8 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A cqRoom is a CQ and the part of it that is promised. Every request that can be pending has its slot, so a CQ never overruns.
-type cqRoom struct {
+// A sharedCQ is a CQ and the part of it that is promised. Every request that can be pending has its slot, so a CQ never overruns.
+type sharedCQ struct {
 	cq             *uverbs.CQ
 	size, reserved int
 }
@@ -23,7 +23,7 @@ type Attachment struct {
 	index    int    // in the poller's list
 
 	poller *Poller
-	room   *cqRoom
+	queue  *sharedCQ
 	size   int
 }
 
@@ -34,34 +34,34 @@ func (p *Poller) Reserve(completions int) (*Attachment, error) {
 	if cause := p.broken.Load(); cause != nil {
 		return nil, *cause
 	}
-	room := p.findRoom(completions)
-	if room == nil {
+	queue := p.findCQ(completions)
+	if queue == nil {
 		var err error
-		if room, err = p.addRoom(completions); err != nil {
+		if queue, err = p.addCQ(completions); err != nil {
 			return nil, err
 		}
 	}
-	room.reserved += completions
-	return &Attachment{poller: p, room: room, size: completions}, nil
+	queue.reserved += completions
+	return &Attachment{poller: p, queue: queue, size: completions}, nil
 }
 
-// findRoom returns a CQ that has the room, or else the last one if it can be enlarged.
-func (p *Poller) findRoom(completions int) *cqRoom {
+// findCQ returns a CQ that has the room, or else the last one if it can be enlarged.
+func (p *Poller) findCQ(completions int) *sharedCQ {
 	largest := p.reactor.maxCQSize
-	for i, room := range p.rooms {
-		wanted := room.reserved + completions
+	for i, queue := range p.queues {
+		wanted := queue.reserved + completions
 		// Doubling keeps set-up linear. If it fails, a new CQ may still work, or will say why not.
-		if wanted > room.size && wanted <= largest && i == len(p.rooms)-1 && room.cq.Resize(min(max(2*room.size, wanted), largest)) == nil {
-			room.size = room.cq.Config().Size
+		if wanted > queue.size && wanted <= largest && i == len(p.queues)-1 && queue.cq.Resize(min(max(2*queue.size, wanted), largest)) == nil {
+			queue.size = queue.cq.Config().Size
 		}
-		if wanted <= room.size {
-			return room
+		if wanted <= queue.size {
+			return queue
 		}
 	}
 	return nil
 }
 
-func (p *Poller) addRoom(completions int) (*cqRoom, error) {
+func (p *Poller) addCQ(completions int) (*sharedCQ, error) {
 	r := p.reactor
 	size := completions + r.config.SharedReceives
 	if size > r.maxCQSize {
@@ -71,8 +71,8 @@ func (p *Poller) addRoom(completions int) (*cqRoom, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make room for completions: %w", err)
 	}
-	room := &cqRoom{cq: cq, size: cq.Config().Size, reserved: r.config.SharedReceives}
-	p.rooms = append(p.rooms, room)
+	queue := &sharedCQ{cq: cq, size: cq.Config().Size, reserved: r.config.SharedReceives}
+	p.queues = append(p.queues, queue)
 	verbs.OnEvent(cq, p.takeEvent)
 	p.Exclusively(func() {
 		if p.broken.Load() == nil {
@@ -81,21 +81,21 @@ func (p *Poller) addRoom(completions int) (*cqRoom, error) {
 	})
 	p.armed.Store(false)
 	p.armIfWanted()
-	return room, nil
+	return queue, nil
 }
 
 func (p *Poller) closeCQs() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var errs []error
-	for _, room := range p.rooms {
-		errs = append(errs, room.cq.Close())
+	for _, queue := range p.queues {
+		errs = append(errs, queue.cq.Close())
 	}
 	return errors.Join(errs...)
 }
 
 // CQ returns the queue for the queue pair's sends and receives.
-func (a *Attachment) CQ() *uverbs.CQ { return a.room.cq }
+func (a *Attachment) CQ() *uverbs.CQ { return a.queue.cq }
 
 // Poller returns the poller.
 func (a *Attachment) Poller() *Poller { return a.poller }
@@ -131,7 +131,7 @@ func (a *Attachment) Detach(last func()) {
 	})
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	a.room.reserved -= a.size
+	a.queue.reserved -= a.size
 }
 
 func (p *Poller) forget(a *Attachment) {

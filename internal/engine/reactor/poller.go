@@ -31,8 +31,8 @@ type Poller struct {
 	wakeups
 
 	reactor *Reactor
-	mu      sync.Mutex // guards rooms, and serializes their growth
-	rooms   []*cqRoom
+	mu      sync.Mutex // guards queues, and serializes their growth
+	queues  []*sharedCQ
 }
 
 const (

@@ -206,8 +206,8 @@ func TestPollerOutgrowsOneCQ(t *testing.T) {
 			attach(t, p, sink)()
 			expect.OK(t, sink.await(t, NewSet(p), count+1))
 		}
-		if len(p.rooms) != 4 {
-			t.Errorf("12 queue pairs of 64 slots have %d CQs of 255", len(p.rooms))
+		if len(p.queues) != 4 {
+			t.Errorf("12 queue pairs of 64 slots have %d CQs of 255", len(p.queues))
 		}
 	})
 }

@@ -17,11 +17,11 @@ const keptEntries = 1024
 
 // backlog holds the requests that are not staged yet. The queue's lock is held in all of this file.
 type backlog struct {
-	// starved is empty unless its first request needs a credit, and there is none. unplaced is empty while there is room.
-	starved, unplaced list
-	waiting           int
-	unstagedMessages  int // after the end, those that never were
-	// unattended counts the entries and holds for which nobody waits. While there are any, the queue holds its pollers.
+	// uncredited is empty unless its first request needs a credit, and there is none. overflow is empty while there is room.
+	uncredited, overflow list
+	waiting              int
+	unstagedMessages     int // after the end, those that never were
+	// unattended counts the entries for which nobody waits. While there are any, the queue holds its pollers.
 	unattended int
 
 	spareEntries *entry
@@ -68,29 +68,29 @@ func (l *list) remove(e *entry) {
 // enqueue takes a valid request as far as it can go without a doorbell. It returns the list in which that waits, or nil if it is staged.
 func (q *Queue) enqueue(r *work.Send, s *submission, mode Mode) *list {
 	if mode&(charged|inOrder) != 0 {
-		if q.starved.first != nil || mode&charged != 0 && q.credits == 0 {
-			q.starved.insert(q.newEntry(r, s, mode), nil)
+		if q.uncredited.first != nil || mode&charged != 0 && q.credits == 0 {
+			q.uncredited.insert(q.newEntry(r, s, mode), nil)
 			q.creditFreed.Broadcast() // they line up behind it
-			return &q.starved
+			return &q.uncredited
 		}
 		if mode&charged != 0 {
 			q.credits--
 		}
 	}
 	if q.state == running && q.hasRoom() {
-		q.place(r, s, mode)
+		q.admit(r, s, mode)
 		return nil
 	}
 	var before *entry
 	if mode&Control != 0 {
-		before = q.unplaced.first
+		before = q.overflow.first
 	}
-	q.unplaced.insert(q.newEntry(r, s, mode), before)
-	return &q.unplaced
+	q.overflow.insert(q.newEntry(r, s, mode), before)
+	return &q.overflow
 }
 
-// place stages a request, and notes who is to hear of its end.
-func (q *Queue) place(r *work.Send, s *submission, mode Mode) {
+// admit stages a request, and notes who is to hear of its end.
+func (q *Queue) admit(r *work.Send, s *submission, mode Mode) {
 	q.stage(r, mode)
 	s.last = q.staged
 	if s.op != nil {
@@ -164,27 +164,27 @@ func (q *Queue) discard(l *list, e *entry) {
 
 // advance moves on the requests for which there are credits and room now, and posts them.
 func (q *Queue) advance() {
-	for e := q.starved.first; e != nil && (e.mode&charged == 0 || q.credits > 0); e = q.starved.first {
+	for e := q.uncredited.first; e != nil && (e.mode&charged == 0 || q.credits > 0); e = q.uncredited.first {
 		if e.mode&charged != 0 {
 			q.credits--
 		}
-		q.starved.remove(e)
-		q.unplaced.insert(e, nil)
+		q.uncredited.remove(e)
+		q.overflow.insert(e, nil)
 	}
-	for e := q.unplaced.first; e != nil && q.state == running && q.hasRoom(); e = q.unplaced.first {
-		q.place(&e.request, &e.to, e.mode)
-		q.discard(&q.unplaced, e)
+	for e := q.overflow.first; e != nil && q.state == running && q.hasRoom(); e = q.overflow.first {
+		q.admit(&e.request, &e.to, e.mode)
+		q.discard(&q.overflow, e)
 	}
 	q.ring()
 }
 
 // withdraw drops those requests of op that are not staged.
 func (q *Queue) withdraw(op *Op) {
-	for _, l := range [...]*list{&q.unplaced, &q.starved} {
+	for _, l := range [...]*list{&q.overflow, &q.uncredited} {
 		for e := l.first; e != nil && op.waiting > 0; {
 			next := e.next
 			if e.to.op == op {
-				if l == &q.unplaced && e.mode&charged != 0 {
+				if l == &q.overflow && e.mode&charged != 0 {
 					q.credits++
 				}
 				q.discard(l, e)

@@ -23,7 +23,7 @@ type flowControl struct {
 	terms       Terms
 	messageMode Mode
 	sealed      bool
-	// reserved credits are spared by the callers who wait, but not by the starved, who could otherwise wait for ever.
+	// reserved credits are spared by the callers who wait, but not by the uncredited requests, who could otherwise wait for ever.
 	credits, reserved int
 	// Callers who need one credit are woken one at a time, and each wakes the next.
 	creditFreed, creditsRose reactor.Cond
@@ -73,7 +73,7 @@ func (q *Queue) refuseMessage(size uint64) error {
 
 func (q *Queue) lacksCredit() bool { return q.credits <= q.reserved && q.terms.Window > 0 }
 
-// awaitCredit does not wait behind starved requests, which take every credit that comes: the caller's joins them.
+// awaitCredit does not wait behind uncredited requests, which take every credit that comes: the caller's joins them.
 func (q *Queue) awaitCredit(ctx context.Context, op work.Op, size uint64) error {
 	for {
 		if err := q.admitMessage(op, size); err != nil {
@@ -82,7 +82,7 @@ func (q *Queue) awaitCredit(ctx context.Context, op work.Op, size uint64) error 
 		if q.state == ended {
 			return q.err
 		}
-		if !q.lacksCredit() || q.starved.first != nil {
+		if !q.lacksCredit() || q.uncredited.first != nil {
 			return nil
 		}
 		if err := q.creditFreed.Wait(ctx, q.set, &q.mu); err != nil {
@@ -132,7 +132,7 @@ func (q *Queue) AddCredits(count uint32) bool {
 		return false
 	}
 	q.credits += int(count)
-	if q.starved.first != nil {
+	if q.uncredited.first != nil {
 		q.advance()
 	}
 	q.announceCredits()

@@ -2,10 +2,10 @@
 //
 // A request is posted at once if it can be. Otherwise it goes as far along this way as it can, and moves on with each completion or credit:
 //
-//	starved    waits for the peer's credits; requests that need none may overtake it
-//	backlog    waits for a slot of the queue
-//	staged     has its slot and its Ticket, and waits for the next doorbell
-//	posted     is with the device
+//	uncredited  waits for the peer's credits; requests that need none may overtake it
+//	overflow    waits for a slot of the queue; these two lists are the backlog
+//	staged      has its slot and its Ticket, and waits for the next doorbell
+//	posted      is with the device
 //
 // So a submission never has to wait. Of the requests that share a doorbell, few ask for a completion.
 package sendq

@@ -46,7 +46,7 @@ func (q *Queue) Succeeded(id uint64) {
 
 func (q *Queue) retire(end Ticket) {
 	q.retired = end
-	if q.unplaced.first != nil || q.holds.Len() > 0 {
+	if q.overflow.first != nil || q.holds.Len() > 0 {
 		q.advance()
 	}
 	for q.notices.Len() > 0 && q.notices.At(0).ticket <= end {
@@ -102,7 +102,7 @@ func (q *Queue) End(err error) {
 	for q.notices.Len() > 0 {
 		q.tell(q.notices.Pop(), err)
 	}
-	for _, l := range [...]*list{&q.unplaced, &q.starved} {
+	for _, l := range [...]*list{&q.overflow, &q.uncredited} {
 		for e := l.first; e != nil; e = l.first {
 			s, mode := e.to, e.mode
 			q.discard(l, e)

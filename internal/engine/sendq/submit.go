@@ -27,7 +27,7 @@ const (
 
 	counted // a message of the program's, or the last
 	charged // it needs a credit
-	inOrder // it does not overtake the starved
+	inOrder // it does not overtake the uncredited requests
 	partial // its submission goes on
 	shared  // the caller rings later, if nobody else has
 	awaited // the caller waits for it, and so polls
@@ -155,7 +155,7 @@ func (q *Queue) submitAll(reqs []work.Send, s *submission, mode Mode) error {
 		if IsMessage(r.Op) {
 			own |= q.messageMode
 		}
-		if q.enqueue(r, s, own) == &q.starved {
+		if q.enqueue(r, s, own) == &q.uncredited {
 			mode |= inOrder
 		}
 	}

@@ -97,7 +97,8 @@ func tcpAddrs(stream net.Conn) (local, remote netip.AddrPort) {
 		}
 		return netip.AddrPortFrom(tcp.AddrPort().Addr().Unmap(), tcp.AddrPort().Port())
 	}
-	if remote = convert(stream.RemoteAddr()); remote.IsValid() {
+	remote = convert(stream.RemoteAddr())
+	if remote.IsValid() {
 		local = convert(stream.LocalAddr())
 	}
 	return local, remote

@@ -118,7 +118,8 @@ func (n *negotiation) choosePairs() (theirs proposal, pairs []pair, err error) {
 	if len(theirRatings) != len(ratings) {
 		return theirs, nil, protocolError("it rated %d pairs of ports, and there are %d", len(theirRatings), len(ratings))
 	}
-	if pairs = agreePairs(own, theirs, ratings, theirRatings); len(pairs) == 0 {
+	pairs = agreePairs(own, theirs, ratings, theirRatings)
+	if len(pairs) == 0 {
 		err = fault.Explain(syscall.ENETUNREACH, "no RDMA port of this side can reach one of the peer's: this side has %v, and the peer %v; "+
 			"both need the same kind of fabric and IP version, and on InfiniBand a partition of which one is a full member", own, theirs)
 	}
