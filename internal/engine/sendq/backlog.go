@@ -21,7 +21,7 @@ type backlog struct {
 	uncredited, overflow list
 	waiting              int
 	unstagedMessages     int // after the end, those that never were
-	// unattended counts the entries for which nobody waits. While there are any, the queue holds its pollers.
+	// unattended counts the entries and holds for which nobody waits. While there are any, the queue holds its pollers.
 	unattended int
 
 	spareEntries *entry

@@ -63,8 +63,11 @@ func (c *Conn) dismantle() (suspicion, leftovers error) {
 	defer cancel()
 	suspicion = c.qp.Err()
 	suspicion = cmp.Or(suspicion, c.qp.Drain(ctx))
-	// Messages that have arrived are polled before closing the queue pair drops them.
-	c.attachment.Poller().Flush()
+	// Messages that have arrived are polled before closing the queue pair drops them. Those
+	// of the domain's other connections are too, since one may tell why the peer has closed this one.
+	for _, shard := range c.domain.shards {
+		shard.poller.Flush()
+	}
 
 	c.mu.Lock()
 	l := c.link
