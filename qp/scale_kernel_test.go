@@ -44,8 +44,8 @@ func TestThousandsOfIdleConnections(t *testing.T) {
 		count = 2000
 	}
 	node := testbed.One(t)
-	// Both ends are in the one domain. Probes are off, so that whatever CPU time is left is waste.
-	config := qp.Config{Domain: newDomain(t, node, qp.DomainConfig{}), KeepAlive: -1}
+	// Both ends are in the one domain, whose buffers do not grow. Probes are off, so that whatever CPU time is left is waste.
+	config := qp.Config{Domain: newDomain(t, node, qp.DomainConfig{RecvBuffers: 64}), KeepAlive: -1}
 	listener := listen(t, node, config)
 	dial(t, node, listener, config)
 
