@@ -76,7 +76,7 @@ func (c *command) addresses(f ifc.Field) (list []uint64) {
 
 // runCommands executes the commands in the slots whose bits are set.
 func (d *device) runCommands(slots uint32) {
-	queue := be.Uint64(d.pci.registers[segQueueHigh:]) &^ (pageSize - 1)
+	queue := be.Uint64(d.registers[segQueueHigh:]) &^ (pageSize - 1)
 	for slot := range uint64(1 << logCommandSlots) {
 		if slots>>slot&1 == 0 {
 			continue
@@ -94,18 +94,18 @@ func (d *device) runCommands(slots uint32) {
 func (d *device) runCommand(slot []byte) bool {
 	entry := slices.Clone(slot)
 	if entry[commandOwnership]&1 == 0 {
-		d.misusef("the command doorbell names a slot that software owns")
+		d.Misusef("the command doorbell names a slot that software owns")
 		return false
 	}
 	inLength, outLength := be.Uint32(entry[commandInLength:]), be.Uint32(entry[commandOutLength:])
 	in, out := slices.Clone(entry[commandInHead:][:headSize]), []byte{byte(statusBadLength), headSize - 1: 0}
 	read := func(data []byte) { in = append(in, data...) }
 	if inLength > maxInput || outLength > maxOutput {
-		d.misusef("a command has %d bytes of input and %d of output", inLength, outLength)
+		d.Misusef("a command has %d bytes of input and %d of output", inLength, outLength)
 	} else if d.walkMailboxes(be.Uint64(entry[commandInChain:]), int(inLength), read) {
 		c := newCommand(in, int(outLength))
 		c.out[0] = byte(d.execute(c))
-		d.tracef("command %x: %x", c.in[:headSize], c.out[:headSize])
+		d.Tracef("command %x: %x", c.in[:headSize], c.out[:headSize])
 		out = c.out
 		rest := out[headSize:]
 		d.walkMailboxes(be.Uint64(entry[commandOutChain:]), int(outLength), func(data []byte) { rest = rest[copy(data, rest):] })
@@ -121,7 +121,7 @@ func (d *device) walkMailboxes(address uint64, length int, visit func(data []byt
 	for n, left := uint32(0), length-headSize; left > 0; n, left = n+1, left-mailboxData {
 		mailbox := d.dma(address, mailboxSize)
 		if mailbox == nil || be.Uint32(mailbox[mailboxNumber:]) != n {
-			d.misusef("mailbox %d of a command is missing", n)
+			d.Misusef("mailbox %d of a command is missing", n)
 			return false
 		}
 		visit(mailbox[:min(left, mailboxData)])

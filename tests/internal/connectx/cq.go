@@ -118,7 +118,7 @@ func (d *device) unpolled(q *cq) uint32 {
 	}
 	n := (q.produced - record - q.marks) & counterMask
 	if record > counterMask || n > 1<<logMaxEntries {
-		d.misusef("CQ %#x: the consumer index %#x in its record is ahead of the %#x entries written", q.number, record, q.produced)
+		d.Misusef("CQ %#x: the consumer index %#x in its record is ahead of the %#x entries written", q.number, record, q.produced)
 		return 0
 	}
 	return n
@@ -182,15 +182,15 @@ func (d *device) armCQ(page uint64, arm uint32, number uint64) {
 	sequence, unseen := arm>>armSequenceShift&3, (q.produced-arm)&counterMask
 	switch record := d.record(q.record + 4); {
 	case arm&armReserved != 0:
-		d.misusef("CQ %#x: the arm %#08x sets reserved bits", number, arm)
+		d.Misusef("CQ %#x: the arm %#08x sets reserved bits", number, arm)
 	case record != arm && !overtakes(record, arm):
-		d.misusef("CQ %#x: armed with %#08x while its record holds %#08x", number, arm, record)
+		d.Misusef("CQ %#x: armed with %#08x while its record holds %#08x", number, arm, record)
 	case unseen > 1<<logMaxEntries:
-		d.misusef("CQ %#x: armed at index %#x, ahead of the %#x entries written", number, arm&counterMask, q.produced)
+		d.Misusef("CQ %#x: armed at index %#x, ahead of the %#x entries written", number, arm&counterMask, q.produced)
 	case sequence == (q.events-1)&3 && q.events > 0:
 		d.counts.StaleArms++ // the last event is still on its way to software
 	case sequence != q.events&3:
-		d.misusef("CQ %#x: armed with sequence number %d after %d events", number, sequence, q.events)
+		d.Misusef("CQ %#x: armed with sequence number %d after %d events", number, sequence, q.events)
 	default:
 		q.onlySolicited = arm&armSolicited != 0 && (!q.armed || q.onlySolicited)
 		q.armed = true

@@ -9,6 +9,8 @@ package connectx
 import (
 	"encoding/binary"
 	"time"
+
+	"github.com/pureverbs/pureverbs/tests/internal/pci"
 )
 
 var (
@@ -22,9 +24,10 @@ var (
 type device struct {
 	*fabric
 	index int // among the fabric's cards
-	ram   []region
 	born  time.Time
-	pci   pciFunction
+	pci   *pci.Function
+	// registers is the initialization segment.
+	registers [segSize]byte
 	hca
 
 	// These come from outside the card, and so outlast a restart of its firmware.

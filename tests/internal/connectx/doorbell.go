@@ -65,16 +65,16 @@ func (d *device) strayDoorbell(page uint64, name queueName) {
 	case d.uars[page].retired[name]:
 		d.counts.LateDoorbells++
 	case name.kind == kindCQ:
-		d.misusef("CQ %#x is armed on UAR %d, which has no such CQ", name.number, page)
+		d.Misusef("CQ %#x is armed on UAR %d, which has no such CQ", name.number, page)
 	default:
-		d.misusef("QP %#x is rung on UAR %d, which has no such send queue", name.number, page)
+		d.Misusef("QP %#x is rung on UAR %d, which has no such send queue", name.number, page)
 	}
 }
 
 func (d *device) uarWrite(page, offset uint64, data []byte) {
 	switch u := d.uars[page]; {
 	case u == nil:
-		d.misusef("write to UAR %d, which is not allocated", page)
+		d.Misusef("write to UAR %d, which is not allocated", page)
 	case offset == uarArmCQ && len(data) == doorbellSize:
 		d.armCQ(page, be.Uint32(data), uint64(be.Uint32(data[4:])))
 	case (offset == uarArmEQ || offset == uarUpdateEQ) && len(data) == 4:
@@ -87,14 +87,14 @@ func (d *device) uarWrite(page, offset uint64, data []byte) {
 			d.continueCopy(r, half, int(offset%halfSize), data)
 		}
 	default:
-		d.misusef("UAR %d takes no write of %d bytes at %#x", page, len(data), offset)
+		d.Misusef("UAR %d takes no write of %d bytes at %#x", page, len(data), offset)
 	}
 }
 
 // ring handles a doorbell: the first 8 bytes of the last WQE posted.
 func (d *device) ring(page uint64, r *register, half uint64, doorbell wqe) {
 	if r.wqe != nil && r.copied > doorbellSize && r.copied < int(r.wqe.blocks())*blockSize {
-		d.misusef("QP %#x: a BlueFlame copy stopped after %d bytes, short of a whole block", r.qp.number, r.copied)
+		d.Misusef("QP %#x: a BlueFlame copy stopped after %d bytes, short of a whole block", r.qp.number, r.copied)
 	}
 	q := d.qps[doorbell.qpn()]
 	*r = register{used: true, half: half, sameHalf: r.used && r.half == half, qp: q, copied: doorbellSize}
@@ -104,7 +104,7 @@ func (d *device) ring(page uint64, r *register, half uint64, doorbell wqe) {
 	case q.state() == stateReset && q.hasSent: // the kernel resets a QP on its way to destroying it
 		d.counts.LateDoorbells++
 	case q.state() < stateReadyToSend:
-		d.misusef("QP %#x is rung before it is ready to send", q.number)
+		d.Misusef("QP %#x is rung before it is ready to send", q.number)
 	default:
 		r.wqe = d.announce(q, doorbell)
 	}
@@ -116,13 +116,13 @@ func (d *device) announce(q *qp, doorbell wqe) wqe {
 	want := doorbell.index() + uint16(max(1, (doorbell.segments()*segmentSize+blockSize-1)/blockSize))
 	switch {
 	case end != want:
-		d.misusef("QP %#x: the doorbell's WQE ends at block %d, and the doorbell record says %d", q.number, want, end)
+		d.Misusef("QP %#x: the doorbell's WQE ends at block %d, and the doorbell record says %d", q.number, want, end)
 		return nil
 	case end == q.announced:
-		d.misusef("QP %#x: a doorbell announces nothing new at block %d", q.number, end)
+		d.Misusef("QP %#x: a doorbell announces nothing new at block %d", q.number, end)
 		return nil
 	case uint64(end-q.announced)+uint64(q.announced-q.completed) > q.sendSize:
-		d.misusef("QP %#x: the send queue overflows: it has %d blocks, completions have freed them up to %d, and it is rung up to %d",
+		d.Misusef("QP %#x: the send queue overflows: it has %d blocks, completions have freed them up to %d, and it is rung up to %d",
 			q.number, q.sendSize, q.completed, end)
 		return nil
 	}
@@ -139,7 +139,7 @@ func (d *device) announce(q *qp, doorbell wqe) wqe {
 	d.tally(q, func(c *control.Counts) { c.Doorbells++ })
 	d.rung = append(d.rung, q)
 	if !bytes.HasPrefix(last.wqe, doorbell) {
-		d.misusef("QP %#x: the doorbell %x is not the start of the last WQE, %x", q.number, []byte(doorbell), []byte(last.wqe[:doorbellSize]))
+		d.Misusef("QP %#x: the doorbell %x is not the start of the last WQE, %x", q.number, []byte(doorbell), []byte(last.wqe[:doorbellSize]))
 		return nil
 	}
 	return last.wqe
@@ -147,7 +147,7 @@ func (d *device) announce(q *qp, doorbell wqe) wqe {
 
 func (d *device) enqueue(q *qp, r *request) {
 	if flaw := d.checkWQE(q, r.index, r.wqe); flaw != "" {
-		d.misusef("QP %#x: WQE %d is malformed: %s: %x", q.number, r.index, flaw, []byte(r.wqe[:min(len(r.wqe), 2*blockSize)]))
+		d.Misusef("QP %#x: WQE %d is malformed: %s: %x", q.number, r.index, flaw, []byte(r.wqe[:min(len(r.wqe), 2*blockSize)]))
 		r.malformed = true
 	}
 	d.recorder.send(q.number, r.wqe)
@@ -159,7 +159,7 @@ func (d *device) enqueue(q *qp, r *request) {
 // queue, so the copy is only checked.
 func (d *device) continueCopy(r *register, half uint64, offset int, data []byte) {
 	if !r.used {
-		d.misusef("a BlueFlame copy starts at byte %d", offset)
+		d.Misusef("a BlueFlame copy starts at byte %d", offset)
 	}
 	if r.wqe == nil {
 		return
@@ -169,7 +169,7 @@ func (d *device) continueCopy(r *register, half uint64, offset int, data []byte)
 	}
 	r.copied += doorbellSize
 	if flaw := d.checkCopy(r, half, offset, data); flaw != "" {
-		d.misusef("QP %#x: the BlueFlame copy of WQE %d %s", r.qp.number, r.wqe.index(), flaw)
+		d.Misusef("QP %#x: the BlueFlame copy of WQE %d %s", r.qp.number, r.wqe.index(), flaw)
 		r.wqe = nil
 	}
 }

@@ -50,10 +50,10 @@ func newDriver(t testing.TB, options Options, ramSize int) *driver {
 // driveCard gives the card memory that no other card sees.
 func driveCard(t testing.TB, card *device, ramSize int) *driver {
 	v := &driver{TB: t, dev: card, ram: make([]byte, ramSize), free: ramBase}
-	v.dev.ram = []region{{ramBase, v.ram}}
+	v.dev.pci.AddRAM(ramBase, v.ram)
 	t.Cleanup(func() {
 		v.locked(v.dev.halt)
-		if reports := v.dev.takeMisuse(); len(reports) > 0 {
+		if reports := v.dev.TakeMisuse(); len(reports) > 0 {
 			t.Errorf("unexpected misuse: %q", reports)
 		}
 	})
@@ -116,7 +116,7 @@ func (v *driver) write(offset uint64, data []byte) {
 func (v *driver) expectMisuse(want string) {
 	v.Helper()
 	v.locked(func() {
-		if reports := v.dev.takeMisuse(); len(reports) == 0 || !strings.Contains(reports[0], want) {
+		if reports := v.dev.TakeMisuse(); len(reports) == 0 || !strings.Contains(reports[0], want) {
 			v.Errorf("misuse reports %q, want the first to say %q", reports, want)
 		}
 	})

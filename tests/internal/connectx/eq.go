@@ -93,8 +93,7 @@ func (d *device) serveEQ(e *eq) {
 	}
 	if e.armed && e.produced&counterMask != e.consumed {
 		e.armed = false
-		d.pci.pending[e.vector] = true
-		d.deliverInterrupts()
+		d.pci.Interrupt(int(e.vector))
 	}
 }
 

@@ -63,7 +63,7 @@ func (x *vandal) step() {
 		x.command(x.opcodes[x.IntN(len(x.opcodes))], nil, in)
 	case 2:
 		x.write(x.Uint64N(x.uar+2)*pageSize+x.Uint64N(512)*8, x.spoil(make([]byte, 1<<x.IntN(4))))
-		x.locked(func() { x.dev.barRead(x.Uint64N(msixPending+16), 8) })
+		x.locked(func() { x.dev.barRead(x.Uint64N(segSize+16), 8) })
 	case 3:
 		target := []uint64{q.ring, q.record, q.cq.record, x.commands}[x.IntN(4)]
 		x.locked(func() { x.spoil(x.at(target)[:8<<x.IntN(6)]) })
@@ -102,7 +102,7 @@ func TestBadInputNeverPanics(t *testing.T) {
 			v.locked(func() {
 				requests += v.dev.counts.Requests
 				v.dev.halt()
-				v.dev.takeMisuse()
+				v.dev.TakeMisuse()
 			})
 			v.start() // and it still works
 			a, _ := v.newPair(serviceRC, nil)

@@ -5,27 +5,19 @@ import (
 	"unsafe"
 )
 
-// A region is a stretch of the guest's RAM.
-type region struct {
-	base uint64
-	data []byte
-}
-
 // dma returns guest memory, or reports misuse and returns nil if it is not all RAM.
 func (d *device) dma(address, size uint64) []byte {
-	for _, r := range d.ram {
-		if at := address - r.base; at < uint64(len(r.data)) && size <= uint64(len(r.data))-at {
-			return r.data[at : at+size]
-		}
+	memory := d.pci.DMA(address, size)
+	if memory == nil {
+		d.Misusef("DMA of %d bytes at %#x is outside RAM", size, address)
 	}
-	d.misusef("DMA of %d bytes at %#x is outside RAM", size, address)
-	return nil
+	return memory
 }
 
 // descriptor is dma for small, word-aligned structures. In place of bad memory it returns zeros.
 func (d *device) descriptor(address, size uint64) []byte {
 	if address%4 != 0 {
-		d.misusef("the descriptor at %#x is not aligned", address)
+		d.Misusef("the descriptor at %#x is not aligned", address)
 	} else if b := d.dma(address, size); b != nil {
 		return b
 	}

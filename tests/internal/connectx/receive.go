@@ -39,7 +39,7 @@ func (d *device) takeOwn(q *qp) (receive, bool) {
 	}
 	posted := uint64(uint16(d.record(q.record)) - q.received)
 	if posted > q.receiveSize {
-		d.misusef("QP %#x: the receive queue overflows: its record announces %d receives, and it holds %d", q.number, posted, q.receiveSize)
+		d.Misusef("QP %#x: the receive queue overflows: its record announces %d receives, and it holds %d", q.number, posted, q.receiveSize)
 	}
 	if posted == 0 || posted > q.receiveSize {
 		return receive{}, false
@@ -116,14 +116,14 @@ func (d *device) scatterList(q *qp, r receive, size uint64) (list scatter, s syn
 		var ok bool
 		p := parsePointer(segment)
 		if p.length&inlineFlag != 0 || p.key == endOfList && p.length != 0 {
-			d.misusef("QP %#x: receive %d has the malformed segment %x", q.number, r.index, segment)
+			d.Misusef("QP %#x: receive %d has the malformed segment %x", q.number, r.index, segment)
 			return nil, localOperation
 		}
 		if size == 0 || p.key == endOfList {
 			break
 		}
 		if p.length == 0 {
-			d.misusef("QP %#x: receive %d has a segment of length zero, which means 2 GiB", q.number, r.index)
+			d.Misusef("QP %#x: receive %d has a segment of length zero, which means 2 GiB", q.number, r.index)
 			return nil, localOperation
 		}
 		n := min(size, p.length)

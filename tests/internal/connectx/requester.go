@@ -53,7 +53,7 @@ func (d *device) run(q *qp) {
 		}
 		o := d.attempt(q, r)
 		if d.options.Trace != nil {
-			d.tracef("QP %#x: WQE %x: syndrome %#x", q.number, []byte(r.wqe), o.syndrome)
+			d.Tracef("QP %#x: WQE %x: syndrome %#x", q.number, []byte(r.wqe), o.syndrome)
 		}
 		if !d.retry(q, r, o) {
 			d.finish(q, o)
@@ -70,7 +70,7 @@ func (d *device) runLater(q *qp, delay time.Duration) { d.after(&q.timer, delay,
 func (d *device) attempt(q *qp, r *request) outcome {
 	w := r.wqe
 	if !r.malformed && !bytes.Equal(w, d.fetch(q, r.index)) {
-		d.misusef("QP %#x: WQE %d changed between its doorbell and its completion", q.number, r.index)
+		d.Misusef("QP %#x: WQE %d changed between its doorbell and its completion", q.number, r.index)
 		r.malformed = true
 	}
 	switch injected := q.injected; {

@@ -54,10 +54,10 @@ func (d *device) takeShared(q *qp, s *srq) (receive, bool) {
 	case posted == 0:
 		return receive{}, false
 	case posted > s.size:
-		d.misusef("SRQ %#x: its record announces %d receives, and it holds %d", s.number, posted, s.size)
+		d.Misusef("SRQ %#x: its record announces %d receives, and it holds %d", s.number, posted, s.size)
 		return receive{}, false
 	case uint64(s.head) >= s.size:
-		d.misusef("SRQ %#x: its list leads to WQE %d of %d", s.number, s.head, s.size)
+		d.Misusef("SRQ %#x: its list leads to WQE %d of %d", s.number, s.head, s.size)
 		return receive{}, false
 	}
 	wqe := slices.Clone(d.entry(s.buffer, uint64(s.head)*s.stride, s.stride))

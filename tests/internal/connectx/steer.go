@@ -71,7 +71,7 @@ func (f *fabric) steer(request control.Request, reply *control.Reply) (err error
 			return noQP
 		}
 	case control.VerbMisuse:
-		reply.Misuse = d.takeMisuse()
+		reply.Misuse = d.TakeMisuse()
 	case control.VerbPath:
 		if q == nil {
 			return noQP

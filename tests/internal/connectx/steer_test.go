@@ -8,6 +8,7 @@ import (
 
 	"github.com/pureverbs/pureverbs/tests/internal/connectx/control"
 	"github.com/pureverbs/pureverbs/tests/internal/connectx/ifc"
+	"github.com/pureverbs/pureverbs/tests/internal/pci"
 )
 
 // ask sends one request over a channel of its own.
@@ -90,10 +91,10 @@ func TestRecordingAndCounts(t *testing.T) {
 
 func TestMisuseReportsAreBoundedAndTakenOnce(t *testing.T) {
 	bubble(t, Options{}, func(v *driver) {
-		for range maxReports + 7 {
+		for range pci.MaxReports + 7 {
 			v.write(segTimer, []byte{1})
 		}
-		if got := v.mustAsk(control.Request{Verb: control.VerbMisuse}).Misuse; len(got) != maxReports+1 || got[maxReports] != "and 7 more" {
+		if got := v.mustAsk(control.Request{Verb: control.VerbMisuse}).Misuse; len(got) != pci.MaxReports+1 || got[pci.MaxReports] != "and 7 more" {
 			v.Errorf("reports %q", got)
 		}
 	})

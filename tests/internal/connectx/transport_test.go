@@ -171,7 +171,7 @@ func TestRegionOfScatteredPagesPastFourGiB(t *testing.T) {
 	bubble(t, Options{}, func(v *driver) {
 		const iova, logPage, pages = 0x7000000000, 20, 4098
 		a, _ := v.newPair(serviceRC, nil)
-		v.locked(func() { v.dev.ram = append(v.dev.ram, region{1 << 40, make([]byte, 1<<logPage)}) })
+		v.locked(func() { v.dev.pci.AddRAM(1<<40, make([]byte, 1<<logPage)) })
 		table := slices.Repeat(be.AppendUint64(nil, 1<<40), pages)
 		be.PutUint64(table[8*(pages-1):], ramBase+1<<logPage)
 		key := v.newKey(ifc.Values{

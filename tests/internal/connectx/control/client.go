@@ -9,6 +9,8 @@ import (
 	"io"
 	"math/rand/v2"
 	"time"
+
+	"github.com/pureverbs/pureverbs/tests/internal/pci"
 )
 
 // InjectError makes the next send request that the QP executes complete with
@@ -141,7 +143,7 @@ func SetLink(card int, up bool) error {
 }
 
 func call(request Request) (reply Reply, err error) {
-	err = withPort(func(port io.ReadWriter) error {
+	err = pci.WithPort(PortName, func(port io.ReadWriter) error {
 		reply, err = Exchange(port, request)
 		return err
 	})

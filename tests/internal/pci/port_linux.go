@@ -1,7 +1,8 @@
-package control
+package pci
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -10,10 +11,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// withPort lends the serial port to use. The kernel lets only one caller have a
+// WithPort, in a guest, lends use the serial port of a model. The kernel lets only one caller have a
 // port open, so callers queue on a lock of its name in sysfs.
-func withPort(use func(io.ReadWriter) error) error {
-	name, err := findPort()
+func WithPort(portName string, use func(io.ReadWriter) error) error {
+	name, err := findPort(portName)
 	if err != nil {
 		return err
 	}
@@ -32,15 +33,15 @@ func withPort(use func(io.ReadWriter) error) error {
 	return errors.Join(use(port), port.Close())
 }
 
-func findPort() (nameFile string, err error) {
+func findPort(portName string) (nameFile string, err error) {
 	files, err := filepath.Glob("/sys/class/virtio-ports/*/name")
 	if err != nil {
 		return "", err
 	}
 	for _, file := range files {
-		if name, err := os.ReadFile(file); err == nil && strings.TrimSpace(string(name)) == PortName {
+		if name, err := os.ReadFile(file); err == nil && strings.TrimSpace(string(name)) == portName {
 			return file, nil
 		}
 	}
-	return "", errors.New("no control port: run the test in a guest started with --device mlx5")
+	return "", fmt.Errorf("no port %s: run the test in a guest whose --device is that model", portName)
 }

@@ -1,12 +1,13 @@
 //go:build !linux
 
-package control
+package pci
 
 import (
 	"errors"
 	"io"
 )
 
-func withPort(func(io.ReadWriter) error) error {
+// WithPort fails.
+func WithPort(string, func(io.ReadWriter) error) error {
 	return errors.New("no control port: the model runs with Linux guests only")
 }

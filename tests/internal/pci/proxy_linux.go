@@ -1,6 +1,7 @@
-package connectx
+package pci
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -9,36 +10,36 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Start starts a model. It works on Linux only.
-func Start(options Options) (*Model, error) {
-	if err := options.check(); err != nil {
-		return nil, err
-	}
-	m := &Model{failures: make([]error, options.CardCount())}
-	for range socketProxy + options.CardCount() {
+var native = binary.NativeEndian
+
+// Start starts the model that build returns, whose cards raise their interrupts through signal. It works on Linux only.
+func Start(build func(signal Signal) Model) (*Bus, error) {
+	b := new(Bus)
+	b.model = build(func(address uint64, data uint32) {
+		fmt.Fprintf(b.ours[socketInterrupts], "writel %#x %#x\n", address, data)
+	})
+	m := &b.model
+	b.failures = make([]error, len(m.Cards))
+	for range socketProxy + len(m.Cards) {
 		fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 		if err != nil {
-			closeAll(append(m.ours, m.Files...))
-			return nil, fmt.Errorf("start the ConnectX model: %w", err)
+			closeAll(append(b.ours, b.Files...))
+			return nil, fmt.Errorf("start the %s model: %w", m.Name, err)
 		}
-		m.ours = append(m.ours, os.NewFile(uintptr(fds[0]), "connectx"))
-		m.Files = append(m.Files, os.NewFile(uintptr(fds[1]), "qemu"))
+		b.ours = append(b.ours, os.NewFile(uintptr(fds[0]), "model"))
+		b.Files = append(b.Files, os.NewFile(uintptr(fds[1]), "qemu"))
 	}
-	qtest := m.ours[socketInterrupts]
-	m.fabric = newFabric(options, func(address uint64, data uint32) {
-		fmt.Fprintf(qtest, "writel %#x %#x\n", address, data)
-	})
-	m.serving.Go(func() { _, _ = io.Copy(io.Discard, qtest) }) // the device never waits for qtest's "OK"
-	m.serving.Go(func() { m.fabric.serveControl(m.ours[socketControl]) })
-	for i, card := range m.fabric.cards {
-		m.serving.Go(func() {
-			p := &proxy{device: card, socket: int(m.ours[socketProxy+i].Fd())}
+	b.serving.Go(func() { _, _ = io.Copy(io.Discard, b.ours[socketInterrupts]) }) // a device never waits for qtest's "OK"
+	b.serving.Go(func() { m.Control(b.ours[socketControl]) })
+	for i, card := range m.Cards {
+		b.serving.Go(func() {
+			p := &proxy{model: m, device: card, function: card.Function(), socket: int(b.ours[socketProxy+i].Fd())}
 			if err := p.serve(); !hungUp(err) {
-				m.failures[i] = fmt.Errorf("the ConnectX model lost QEMU: %w", err)
+				b.failures[i] = fmt.Errorf("the %s model lost QEMU: %w", m.Name, err)
 			}
 		})
 	}
-	return m, nil
+	return b, nil
 }
 
 func hungUp(err error) bool {
@@ -63,20 +64,21 @@ const (
 )
 
 type proxy struct {
-	device  *device
-	socket  int
-	space   [4096]byte
-	control [256]byte
-	unread  []byte // a part of space
-	fds     []int  // received and not yet used
+	model    *Model
+	device   Device
+	function *Function
+	socket   int
+	space    [4096]byte
+	control  [256]byte
+	unread   []byte // a part of space
+	fds      []int  // received and not yet used
 }
 
 func (p *proxy) serve() error {
-	d := p.device
 	defer func() {
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		d.halt()
+		p.model.Lock.Lock()
+		defer p.model.Lock.Unlock()
+		p.device.Halt()
 		p.unmap()
 		p.closeFDs()
 		_ = unix.Shutdown(p.socket, unix.SHUT_RDWR) // so that QEMU does not wait for a reply
@@ -94,9 +96,9 @@ func (p *proxy) serve() error {
 		if err := p.read(payload[:size]); err != nil {
 			return err
 		}
-		d.mu.Lock()
+		p.model.Lock.Lock()
 		err := p.handle(native.Uint32(header[:]), payload[:])
-		d.mu.Unlock()
+		p.model.Lock.Unlock()
 		if err != nil {
 			return err
 		}
@@ -135,9 +137,8 @@ func (p *proxy) read(b []byte) error {
 }
 
 func (p *proxy) handle(kind uint32, payload []byte) error {
-	d := p.device
 	configOffset, configSize := uint64(native.Uint32(payload)), uint64(min(native.Uint32(payload[8:]), 4))
-	barOffset, barBytes := native.Uint64(payload)%barSize, uint64(min(native.Uint32(payload[16:]), 8))
+	address, barBytes := native.Uint64(payload), uint64(min(native.Uint32(payload[16:]), 8))
 	switch kind {
 	case proxyMemory:
 		defer p.closeFDs()
@@ -146,24 +147,49 @@ func (p *proxy) handle(kind uint32, payload []byte) error {
 		p.closeFDs()
 		return nil
 	case proxyConfigWrite:
-		d.configWrite(configOffset, payload[4:][:configSize])
+		p.function.writeConfig(configOffset, payload[4:][:configSize])
 		return p.reply(0)
 	case proxyConfigRead:
-		return p.reply(d.configRead(configOffset, configSize))
+		return p.reply(Load(p.function.config[:], configOffset, configSize))
 	case proxyBarWrite:
-		d.barWrite(barOffset, payload[8:][:barBytes])
-		if d.options.Lockstep {
-			d.settle()
+		p.writeBAR(address, payload[8:][:barBytes])
+		if p.model.Lockstep {
+			p.device.Settle()
 		}
-		defer d.settle() // otherwise the guest runs on while the device works
+		defer p.device.Settle() // otherwise the guest runs on while the device works
 		return p.reply(0)
 	case proxyBarRead:
-		return p.reply(d.barRead(barOffset, barBytes))
+		return p.reply(p.readBAR(address, barBytes))
 	case proxyReset:
-		d.restart()
+		p.device.Reset()
 		return p.reply(0)
 	}
 	return fmt.Errorf("unknown message %d", kind)
+}
+
+func (p *proxy) writeBAR(address uint64, data []byte) {
+	bar, offset, found := p.function.decode(address)
+	switch table := p.function.tableAt(bar, offset); {
+	case !found:
+		p.model.Log.Misusef("write to %#x, which is in no BAR", address)
+	case table != nil:
+		copy(table, data)
+		p.function.deliver()
+	default:
+		p.device.Write(bar, offset, data)
+	}
+}
+
+func (p *proxy) readBAR(address, size uint64) uint64 {
+	bar, offset, found := p.function.decode(address)
+	switch table := p.function.tableAt(bar, offset); {
+	case !found:
+		p.model.Log.Misusef("read from %#x, which is in no BAR", address)
+		return 0
+	case table != nil:
+		return Load(table, 0, size)
+	}
+	return p.device.Read(bar, offset, size)
 }
 
 func (p *proxy) reply(value uint64) error {
@@ -187,16 +213,16 @@ func (p *proxy) mapRAM(table []byte) error {
 		if err != nil {
 			return fmt.Errorf("map the guest's RAM at %#x: %w", column(0), err)
 		}
-		p.device.ram = append(p.device.ram, region{column(0), data})
+		p.function.AddRAM(column(0), data)
 	}
 	return nil
 }
 
 func (p *proxy) unmap() {
-	for _, r := range p.device.ram {
+	for _, r := range p.function.ram {
 		_ = unix.Munmap(r.data) // fails only for memory that is not mapped
 	}
-	p.device.ram = nil
+	p.function.ram = nil
 }
 
 func (p *proxy) closeFDs() {
