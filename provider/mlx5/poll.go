@@ -173,14 +173,14 @@ func (q *CQ) describer() func(e *cqe, kind uint32, c *work.Completion, qp *QP) {
 	return func(e *cqe, kind uint32, c *work.Completion, qp *QP) {
 		*c = work.Completion{}
 		c.Op, c.QPN, c.Len = work.OpRecv, qp.number, bits.ReverseBytes32(uint32(e.length))
-		switch {
-		case kind == kindRecv:
-		case kind == kindRecvInvalidate:
-			c.Invalidated = bits.ReverseBytes32(uint32(e.immediate))
-		default:
-			c.Imm, c.HasImm = bits.ReverseBytes32(uint32(e.immediate)), true
-			if kind == kindRecvWrite {
-				c.Op = work.OpRecvWrite
+		if kind != kindRecv {
+			if kind == kindRecvInvalidate {
+				c.Invalidated = bits.ReverseBytes32(uint32(e.immediate))
+			} else {
+				c.Imm, c.HasImm = bits.ReverseBytes32(uint32(e.immediate)), true
+				if kind == kindRecvWrite {
+					c.Op = work.OpRecvWrite
+				}
 			}
 		}
 		if qp.datagram {

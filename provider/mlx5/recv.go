@@ -36,21 +36,23 @@ func (q *QP) PostRecv(reqs []work.Recv) (int, error) {
 		return 0, ledger.RefusalOfFirst(reqs[:len(reqs):len(reqs)])
 	}
 	r := unsafe.SliceData(reqs)
+posting:
 	for ; ; r = provider.Next(r) {
 		wqe, size, length := unsafe.Add(ring.start, uintptr(seq&ring.mask)*ring.stride), uintptr(0), uint64(0)
-		if len(r.Local) == 1 && int32(r.Local[0].Len) > 0 {
+		switch {
+		case len(r.Local) == 1 && int32(r.Local[0].Len) > 0:
 			size, length = segmentSize, uint64(r.Local[0].Len)
 			(*dataSegment)(wqe).set(&r.Local[0])
-		} else if uint(len(r.Local)-1) < uint(ledger.MaxSGE) {
+		case uint(len(r.Local)-1) < uint(ledger.MaxSGE):
 			size, length = lister()(wqe, 0, r.Local)
 			if length > lengthMask {
 				if length > provider.MaxMessage {
-					break
+					break posting
 				}
 				trimLength(wqe, size)
 			}
-		} else if len(r.Local) != 0 {
-			break
+		case len(r.Local) != 0:
+			break posting
 		}
 		if uint32(length) < ledger.MinLen {
 			break

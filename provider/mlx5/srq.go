@@ -80,23 +80,25 @@ func (s *SRQ) PostRecv(reqs []work.Recv) (int, error) {
 		return 0, ledger.RefusalOfFirst(reqs[:len(reqs):len(reqs)])
 	}
 	r := unsafe.SliceData(reqs)
+posting:
 	for ; ; r = provider.Next(r) {
 		number := ledger.Tag(seq)
 		wqe, size := unsafe.Add(ring.start, uintptr(number)*ring.stride), uintptr(segmentSize)
-		if len(r.Local) == 1 && int32(r.Local[0].Len) > 0 {
+		switch {
+		case len(r.Local) == 1 && int32(r.Local[0].Len) > 0:
 			size = 2 * segmentSize
 			(*dataSegment)(unsafe.Add(wqe, segmentSize)).set(&r.Local[0])
-		} else if uint(len(r.Local)-1) < uint(ledger.MaxSGE) {
+		case uint(len(r.Local)-1) < uint(ledger.MaxSGE):
 			var length uint64
 			size, length = lister()(wqe, size, r.Local)
 			if length > lengthMask {
 				if length > provider.MaxMessage {
-					break
+					break posting
 				}
 				trimLength(wqe, size)
 			}
-		} else if len(r.Local) != 0 {
-			break
+		case len(r.Local) != 0:
+			break posting
 		}
 		if size != ring.stride {
 			*(*segment)(unsafe.Add(wqe, size)) = endOfList()
