@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [kernel, mlx5, cluster, infiniband, system, release, compat, oldkernel]
+  build-tags: [kernel, mlx5, efa, cluster, infiniband, system, release, compat, oldkernel]
   allow-parallel-runners: true
 
 linters:

@@ -8,7 +8,6 @@ import (
 	"flag"
 	"fmt"
 	"io"
-	"log"
 	"os"
 	"os/signal"
 	"slices"
@@ -49,6 +48,8 @@ type request struct {
 	buildOnly bool
 	console   bool
 	trace     bool
+	lockstep  bool
+	cards     int
 	test      bool
 	args      []string // the command, or the packages to test
 	testFlags []string
@@ -121,9 +122,7 @@ func (r *request) run() (int, error) {
 	if r.console {
 		r.config.Console = os.Stderr
 	}
-	if r.trace {
-		r.config.Model.Trace = log.New(os.Stderr, "", log.Lmicroseconds)
-	}
+	r.applyModelFlags()
 	var job *guest.Job
 	var err error
 	if r.test {

@@ -35,7 +35,7 @@ echo 0 >/proc/sys/net/ipv6/conf/all/accept_dad
 echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
 # Every C program would load all of rdma-core's providers, which is slow in an emulator.
 for driver in /etc/libibverbs.d/*; do
-	case $driver in */rxe.* | */mlx5.*) ;; *) set -- "$@" "$driver" ;; esac
+	case $driver in */rxe.* | */"$kind".*) ;; *) set -- "$@" "$driver" ;; esac
 done
 rm -f "$@"
 ip link set lo up
@@ -66,7 +66,7 @@ func (j *Job) writeScripts(m *machine) error {
 	)
 	for name, text := range map[string]string{
 		"main":        mainScript,
-		"environment": "export " + environment + "\ntoken=" + j.token,
+		"environment": "export " + environment + "\ntoken=" + j.token + "\nkind=" + j.config.Device,
 		"paths":       "work=" + shellWords(j.config.Dir) + "\ncheckout=" + shellWords(j.checkout),
 		"setup":       m.setup,
 		"command":     j.script,

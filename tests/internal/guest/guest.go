@@ -21,6 +21,7 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/tests/internal/connectx"
+	"github.com/pureverbs/pureverbs/tests/internal/efa"
 )
 
 // ErrTimeout means that the guest was stopped at its time limit.
@@ -50,6 +51,7 @@ type Config struct {
 	PackageFlags map[string][]string
 
 	Model connectx.Options // the variant of the device "mlx5"
+	EFA   efa.Options      // the variant of the device "efa"
 }
 
 // complete fills in the defaults and refuses what no guest can be.
@@ -77,10 +79,14 @@ func (c *Config) complete() error {
 		return fmt.Errorf("no device %q: choose %s", c.Device, strings.Join(Devices(), " or "))
 	case !slices.Contains(Architectures(), c.Arch):
 		return fmt.Errorf("no architecture %q: choose %s", c.Arch, strings.Join(Architectures(), " or "))
-	case c.Device == "mlx5" && c.Arch != hostArch:
-		return fmt.Errorf("the ConnectX model attaches through x-pci-proxy-dev, which QEMU lacks for %s: use the device rxe", c.Arch)
+	case c.Device != "rxe" && c.Arch != hostArch:
+		return fmt.Errorf("the model of %s attaches through x-pci-proxy-dev, which QEMU lacks for %s: use the device rxe", c.Device, c.Arch)
 	case c.Device != "mlx5" && c.Model != (connectx.Options{}):
 		return fmt.Errorf("the options of the ConnectX model need the device mlx5, not %s", c.Device)
+	case c.Device != "efa" && c.EFA != (efa.Options{}):
+		return fmt.Errorf("the options of the EFA model need the device efa, not %s", c.Device)
+	case c.Device == "efa" && c.Kernel != "6.12" && c.Kernel != "6.1":
+		return fmt.Errorf("the efa driver is built with the host's compiler, which suits the kernels 6.12 and 6.1, not %s", c.Kernel)
 	case c.CPUs < 1:
 		return fmt.Errorf("a guest cannot have %d CPUs", c.CPUs)
 	case c.MemoryMiB < 256:
@@ -207,6 +213,11 @@ func newJob(ctx context.Context, config Config, build func(*Job) error) (*Job, e
 			return nil, fmt.Errorf("fetch Linux %s: %w", series, err)
 		}
 		j.kernels = append(j.kernels, k)
+	}
+	if config.Device == "efa" {
+		if err := j.kernels[0].addDriver(ctx, j.cache, efaDriver, config.BuildGently); err != nil {
+			return nil, fmt.Errorf("build the efa driver: %w", err)
+		}
 	}
 	if j.root, err = openRoot(ctx, j.cache, config.Arch); err != nil {
 		return nil, fmt.Errorf("fetch a root for %s: %w", config.Arch, err)

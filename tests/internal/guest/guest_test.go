@@ -61,7 +61,7 @@ func TestConfigRefusals(t *testing.T) {
 		"counted on one host":   {Hosts: 2, CountInstructions: true},
 		"choose amd64 or arm64": {Arch: "riscv64"},
 		"QEMU lacks for arm64":  {Arch: "ARM64", Device: "mlx5"},
-		"no device":             {Device: "efa"},
+		"no device":             {Device: "siw"},
 		"at least 256":          {MemoryMiB: 2},
 		"on one CPU":            {CountInstructions: true, CPUs: 2},
 		"at least two CPUs":     {NUMA: true, CPUs: 1},

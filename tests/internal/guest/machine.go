@@ -32,6 +32,7 @@ const firstFile = 3
 var machines = map[string]func(Config) (*machine, error){
 	"rxe":  startRXE,
 	"mlx5": startMLX5,
+	"efa":  startEFA,
 }
 
 // Devices lists the kinds of RDMA device that a guest can have.

@@ -2,9 +2,6 @@ package guest
 
 import (
 	"fmt"
-	"os"
-	"regexp"
-	"strconv"
 
 	"github.com/pureverbs/pureverbs/tests/internal/connectx"
 )
@@ -81,34 +78,7 @@ func startMLX5(c Config) (*machine, error) {
 			addrs = append(addrs, fmt.Sprint("10.78.0.", 1+i))
 		}
 	}
-	return &machine{
-		// On q35, newer QEMUs ask KVM to route the proxy's interrupt pin even when
-		// they emulate. microvm's own firmware leaves the guest without PCI.
-		board:              "microvm,pcie=on,rtc=on",
-		qemuArgs:           append([]string{"-bios", "qboot.rom"}, model.Args(firstFile)...),
-		files:              model.Files,
-		sharedMemory:       true,
-		emulateOnOneThread: true,
-		kernelArgs:         []string{fmt.Sprint("tsc_early_khz=", timestampKHz(c))},
-		modules:            []string{"mlx5_ib"},
-		setup:              mlx5Setup(options),
-		devices:            devices,
-		addrs:              addrs,
-		stop:               model.Stop,
-	}, nil
-}
-
-var bogoMIPS = regexp.MustCompile(`(?m)^bogomips\s*: ([\d.]+)`)
-
-// timestampKHz returns the rate of the guest's time-stamp counter. On a busy host
-// the kernel fails to measure it, and then hangs, as microvm has no other clock.
-// An emulated CPU reads the host's counter, and on x86 BogoMIPS is twice its MHz.
-func timestampKHz(c Config) int {
-	info, _ := os.ReadFile("/proc/cpuinfo") // without it, guess as below
-	if m := bogoMIPS.FindSubmatch(info); m != nil && !c.CountInstructions {
-		if bogo, err := strconv.ParseFloat(string(m[1]), 64); err == nil {
-			return int(bogo * 1000 / 2)
-		}
-	}
-	return 1e6 // QEMU counts nanoseconds
+	m := modelMachine(c, model)
+	m.modules, m.setup, m.devices, m.addrs = []string{"mlx5_ib"}, mlx5Setup(options), devices, addrs
+	return m, nil
 }

@@ -118,6 +118,7 @@ func (j *Job) buildBatch(ctx context.Context, tools toolchain, batch []goPackage
 // peerLibraries names the library to link for a header that a peer includes.
 var peerLibraries = [][2]string{
 	{"<infiniband/mlx5dv.h>", "-lmlx5"},
+	{"<infiniband/efadv.h>", "-lefa"},
 	{"<rdma/rdma_", "-lrdmacm"},
 	{"<rdma/rsocket.h>", "-lrdmacm"},
 	{"<rdma/fabric.h>", "-lfabric"},
