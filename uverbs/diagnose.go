@@ -135,6 +135,9 @@ func (d diagnosis) explainNoDevice(setup kernel.Setup) {
 			"on the host, move one here with `rdma dev set DEVICE netns NAME`, or use the host's network")
 	case len(setup.Unclaimed) > 0:
 		d.fail(checkModules, "no RDMA driver has taken the Mellanox adapter at "+strings.Join(setup.Unclaimed, ", "), "run `modprobe mlx5_ib` on the host")
+	case len(setup.UnclaimedEFAs) > 0:
+		d.fail(checkModules, "no driver has taken the Elastic Fabric Adapter at "+strings.Join(setup.UnclaimedEFAs, ", "),
+			"run `modprobe efa` on the host; if its kernel lacks that module, as Debian's do, get it from AWS's EFA installer")
 	case setup.Core:
 		d.fail(checkModules, "the kernel's RDMA core is loaded, but lists no device", "load your adapter's driver, such as mlx5_ib; "+remedyAddRxe)
 	case setup.Sysfs:

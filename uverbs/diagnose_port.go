@@ -49,7 +49,14 @@ func (p *portDiagnosis) run(ctx context.Context) bool {
 		return false
 	}
 	defer probe.close()
-	return p.examineLoopback(ctx, probe) && p.examineNeighbor(probe) && p.examineConnections(ctx, probe)
+	if !p.examineLoopback(ctx, probe) {
+		return false
+	}
+	if !p.dev.features.Ordered { // and so no connection manager
+		p.noteUnordered()
+		return true
+	}
+	return p.examineNeighbor(probe) && p.examineConnections(ctx, probe)
 }
 
 func (p *portDiagnosis) netdev() string { return cmp.Or(p.listed.Netdev, "NETDEV") }
@@ -118,7 +125,7 @@ func (p *portDiagnosis) fullMember(index int) bool {
 const remedyFullMember = "have the subnet manager make the port a full member of a partition (`=full` in OpenSM's partitions.conf)"
 
 func (p *portDiagnosis) examinePartitions() bool {
-	if p.attr.Ethernet {
+	if p.attr.Ethernet || !p.dev.features.Ordered { // EFA has no partitions either
 		return true
 	}
 	table, err := p.dev.partitions(p.attr)

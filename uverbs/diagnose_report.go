@@ -29,7 +29,7 @@ type Finding struct {
 	_ struct{}
 
 	// Check is one of "modules", "memlock", "cm", "name", "route", "driver", "cgroup", "node",
-	// "permissions", "link", "namespace", "gid", "partition", "mtu", "loopback", "neighbor" and "peer".
+	// "permissions", "link", "namespace", "gid", "partition", "mtu", "loopback", "order", "firewall", "neighbor" and "peer".
 	// Later releases may add others.
 	Check    string
 	Device   string // "" if it concerns the whole machine
@@ -98,6 +98,8 @@ const (
 	checkPartition   = "partition"
 	checkMTU         = "mtu"
 	checkLoopback    = "loopback"
+	checkOrder       = "order"
+	checkFirewall    = "firewall"
 	checkNeighbor    = "neighbor"
 	checkPeer        = "peer"
 )

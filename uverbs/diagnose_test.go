@@ -114,3 +114,16 @@ func TestDiagnoseCancelled(t *testing.T) {
 	cancel()
 	wantFinding(t, diagnose(ctx, diagnosedMachine(t), kernel.Setup{}, netip.Addr{}), false, SeverityFailure, checkLoopback, "canceled")
 }
+
+func TestDiagnoseEachEFA(t *testing.T) {
+	for did, config := range map[string]sim.EFA{": wrote, read and sent": {}, ": read and sent": {NoWrites: true}, ": sent": {NoReads: true, NoInterrupts: true}} {
+		machine, err := new(sim.Fabric).NewEFA(netip.MustParseAddr("10.0.0.1"), config)
+		if err != nil {
+			t.Fatal(err)
+		}
+		report := diagnose(t.Context(), machine, kernel.Setup{})
+		wantFinding(t, report, true, SeverityOK, checkLoopback, did)
+		wantFinding(t, report, true, SeverityWarning, checkOrder, "package transfer")
+		wantFinding(t, report, true, SeverityWarning, checkFirewall, "to and from the group itself")
+	}
+}

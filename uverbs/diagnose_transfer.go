@@ -44,6 +44,9 @@ func newProbe(dev *Device, port int, source GID) (_ *probe, err error) {
 		return nil, err
 	}
 	config := QPConfig{SendCQ: p.cq, SendDepth: depth, RecvDepth: depth, Port: port, Source: source}
+	if !dev.features.Ordered {
+		config.Transport = SRD
+	}
 	if p.first, err = p.pd.NewQP(config); err != nil {
 		return nil, err
 	}
@@ -67,9 +70,9 @@ func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool 
 	}
 	limited, cancel := context.WithTimeout(ctx, answerLimit)
 	defer cancel()
-	err := probe.transfer(limited)
+	did, err := probe.transfer(limited)
 	if err == nil {
-		p.pass(checkLoopback, fmt.Sprintf("wrote, read and sent %d bytes, and all arrived intact", loopbackBytes))
+		p.pass(checkLoopback, fmt.Sprintf("%s %d bytes, and all arrived intact", did, loopbackBytes))
 		return true
 	}
 	detail, remedy := splitRemedy(err)
@@ -80,6 +83,11 @@ func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool 
 	switch {
 	case ctx.Err() != nil:
 		remedy = "let the check run to its end"
+	case !p.dev.features.Ordered && (errors.Is(err, context.DeadlineExceeded) || errors.Is(err, work.StatusRetryExceeded)):
+		remedy = remedySecurityGroup
+		if errors.Is(err, work.StatusRetryExceeded) {
+			detail = fmt.Sprintf("packets from %v to itself got no answer", p.source)
+		}
 	case p.dev.caps.Software && !hasRemedy && !errors.Is(err, ErrMemlock):
 		remedy = p.softwareRemedy(p.source.Ifindex)
 	}
@@ -121,42 +129,92 @@ func (p *portDiagnosis) softwareRemedy(ifindex int) string {
 	return namespace + ", so add the device on an interface that is there; if it is, " + remedyKernelLog
 }
 
-// transfer passes a pattern through four parts of a region, each step by another operation.
-func (p *probe) transfer(ctx context.Context) error {
+// transfer passes a pattern through the parts of a region, each step by another of the device's operations, and says which those were.
+func (p *probe) transfer(ctx context.Context) (did string, err error) {
 	if err := ctx.Err(); err != nil {
-		return err
+		return "", err
 	}
-	qp := p.first
-	region, err := p.pd.Alloc(loopbackMemory, RemoteWrite|RemoteRead)
+	ops, access, did := []work.Op{work.OpSend}, LocalWrite, "sent"
+	switch features := p.pd.Device().features; {
+	case features.Writes:
+		ops, access, did = []work.Op{work.OpWrite, work.OpRead, work.OpSend}, RemoteWrite|RemoteRead, "wrote, read and sent"
+	case features.Reads:
+		ops, access, did = []work.Op{work.OpRead, work.OpSend}, LocalWrite|RemoteRead, "read and sent"
+	}
+	region, err := p.pd.Alloc(loopbackMemory, access)
 	if err != nil {
-		return err
+		return "", err
 	}
-	pattern, result := region.Bytes()[:loopbackBytes], region.Bytes()[3*loopbackBytes:]
+	pattern := region.Bytes()[:loopbackBytes]
 	for i := range pattern {
 		pattern[i] = byte(1 + i%251)
 	}
-	part := func(i int) []work.SGE { return []work.SGE{region.Slice(i*loopbackBytes, (i+1)*loopbackBytes)} }
-	second := region.Remote().Slice(loopbackBytes, 2*loopbackBytes)
-	if err := qp.Connect(qp.Endpoint(), ConnectConfig{}); err != nil {
-		return err
+	dest, err := p.loop()
+	if err != nil {
+		return "", err
 	}
-	if _, err := qp.PostRecv(work.Recv{Local: part(3)}); err != nil {
-		return err
+	for i, op := range ops {
+		if err := p.move(ctx, work.Send{Op: op, Dest: dest}, region, i*loopbackBytes); err != nil {
+			return "", err
+		}
 	}
-	posted, err := qp.PostSend(
-		work.Send{Op: work.OpWrite, Local: part(0), Remote: second},
-		work.Send{Op: work.OpRead, Local: part(2), Remote: second},
-		work.Send{Op: work.OpSend, Local: part(2), Flags: work.Fence})
+	if !bytes.Equal(region.Bytes()[len(ops)*loopbackBytes:][:loopbackBytes], pattern) {
+		return "", errors.New("the transfer completed, but the data arrived damaged")
+	}
+	return did, nil
+}
+
+// loop makes the first queue pair its own peer.
+func (p *probe) loop() (work.Dest, error) {
+	self := p.first.Endpoint()
+	if !p.first.service.Addressed {
+		return work.Dest{}, p.first.Connect(self, ConnectConfig{})
+	}
+	route, err := p.pd.NewAH(self, AHConfig{})
+	if err != nil {
+		return work.Dest{}, err
+	}
+	return route.Dest(self.QPN, self.QKey), p.first.Activate()
+}
+
+// move has req copy the part of region at an offset to the next part, and waits for that.
+func (p *probe) move(ctx context.Context, req work.Send, region *MR, offset int) (err error) {
+	next, end, pending := offset+loopbackBytes, offset+2*loopbackBytes, 1
+	source, target := []work.SGE{region.Slice(offset, next)}, []work.SGE{region.Slice(next, end)}
+	switch req.Op {
+	case work.OpWrite:
+		req.Local, req.Remote = source, region.Remote().Slice(next, end)
+	case work.OpRead:
+		req.Local, req.Remote = target, region.Remote().Slice(offset, next)
+	default:
+		req.Local, pending = source, 2
+		_, err = p.first.PostRecv(work.Recv{Local: target})
+	}
+	if err == nil {
+		_, err = p.first.PostSend(req)
+	}
 	var done [1]work.Completion
-	for pending := posted + 1; pending > 0 && err == nil; pending-- {
+	for ; pending > 0 && err == nil; pending-- {
 		if _, err = p.cq.Wait(ctx, done[:]); err == nil {
 			err = done[0].Err()
 		}
 	}
-	if err == nil && !bytes.Equal(result, pattern) {
-		return errors.New("the transfer completed, but the data arrived damaged")
-	}
 	return err
+}
+
+// remedySecurityGroup is step 1 of "Get started with EFA and MPI" in AWS's user guide for EC2.
+const remedySecurityGroup = "put the EFAs of all hosts in one security group that allows all traffic to and from the group itself: " +
+	"it needs an inbound and an outbound rule of the type All traffic, each of which names the group's own ID"
+
+// noteUnordered tells what a working EFA cannot do, and what no check on one host can show.
+func (p *portDiagnosis) noteUnordered() {
+	remedy := "use package transfer, or SRD queue pairs of package uverbs"
+	if !p.dev.features.Reads {
+		remedy = "use SRD queue pairs of package uverbs; package transfer needs an instance type whose device can read"
+	}
+	p.warn(checkOrder, "the device has no ordered connections, so packages qp, socket, group and shmem cannot use it", remedy)
+	p.warn(checkFirewall, "whether the security group lets EFA traffic reach other hosts cannot be seen from here; `pureverbs bench send_lat -c SRD` on two hosts shows it",
+		"if that gets no answer, "+remedySecurityGroup)
 }
 
 // examineNeighbor relies on the kernel resolving the next hop when a RoCE queue pair connects.

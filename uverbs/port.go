@@ -37,7 +37,7 @@ type PortAttr struct {
 
 	Number     int // from 1
 	State      PortState
-	Ethernet   bool    // RoCE, as against InfiniBand
+	Ethernet   bool    // RoCE, as against InfiniBand or EFA
 	MTU        int     // bytes of payload in a packet
 	MaxMTU     int     // the most that the hardware can do
 	MaxMessage uint32  // bytes in one request, as the device states it

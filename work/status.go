@@ -77,7 +77,7 @@ var diagnoses = map[Status]diagnosis{
 	StatusRemoteOperation: {name: "remote operation error", send: "the peer's receive buffer is too small or has a bad key; check the receives that it posts"},
 	StatusRetryExceeded: {
 		name: "transport retries exceeded",
-		send: "the peer does not answer: it has exited, failed or not connected yet, the link is cut, or GIDs or MTUs do not match; run `pureverbs doctor PEER_IP` on both sides",
+		send: "the peer does not answer: it has exited, failed or not connected yet, the link is cut, GIDs or MTUs do not match, or on EFA the security group forbids it; run `pureverbs doctor PEER_IP` on both sides",
 	},
 	StatusRNRRetryExceeded: {name: "receiver-not-ready retries exceeded", send: "the peer had no receive buffer posted; post receives ahead of sends, or raise RNRRetries"},
 	StatusBadDest:          {name: "bad destination", send: "the peer has no active queue pair with the number and Q_Key of the Dest; get a fresh Endpoint from it"},

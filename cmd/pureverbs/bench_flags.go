@@ -37,7 +37,7 @@ func (b *benchmark) addFlags(cmd *cobra.Command) {
 	seconds(&o.Duration, "duration", "D", 1, "run for `SECONDS` instead")
 	seconds(&o.Margin, "margin", "f", 0, "leave `SECONDS` at each end of -D unmeasured (default: a quarter)")
 	flags.BoolVarP(&o.Bidirectional, "bidirectional", "b", false, "send both ways at once, and report the sum")
-	flags.FuncP("connection", "c", "use the transport `TYPE`: RC, UC or UD (default RC)", func(text string) (err error) {
+	flags.FuncP("connection", "c", "use the transport `TYPE`: "+perftest.Connections()+" (default RC)", func(text string) (err error) {
 		o.Transport, err = perftest.ParseTransport(text)
 		return err
 	})
@@ -47,7 +47,7 @@ func (b *benchmark) addFlags(cmd *cobra.Command) {
 	number(&o.TxDepth, "tx-depth", "t", 1, 15000, "a send queue holds `N` requests (default: 128 for bandwidth, 1 for latency)")
 	number(&o.RxDepth, "rx-depth", "r", 1, 16384, "a receive queue holds `N` requests (default: 512; up to 16000 on UC and UD)")
 	number(&o.PostList, "post_list", "l", 1, 15000, "post `N` requests at a time (default 1)")
-	number(&o.CQMod, "cq-mod", "Q", 1, 1024, "ask for one completion in `N` (default: 100; 1 above 8 KiB)")
+	number(&o.CQMod, "cq-mod", "Q", 1, 1024, "ask for one completion in `N` (default: 100; 1 above 8 KiB; always 1 on EFA)")
 	number(&o.Inline, "inline_size", "I", 0, 1024, "send messages of up to `BYTES` inline (default: 0 for bandwidth, about 220 for latency)")
 	number(&o.Reads, "outs", "o", 0, 255, "have `N` reads or atomics in flight (default 16)")
 	number(&o.MTU, "mtu", "m", 0, 4096, "packets hold at most `BYTES` (default: the port's MTU)")

@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -62,9 +63,10 @@ type listedDevice struct {
 	Active   bool   `json:"active"`
 	Error    string `json:"error,omitempty"`
 
-	Ports    []listedPort    `json:"ports,omitempty"`
-	Limits   *listedLimits   `json:"limits,omitempty"`
-	Features *listedFeatures `json:"features,omitempty"`
+	Transports []string        `json:"transports,omitempty"`
+	Ports      []listedPort    `json:"ports,omitempty"`
+	Limits     *listedLimits   `json:"limits,omitempty"`
+	Features   *listedFeatures `json:"features,omitempty"`
 }
 
 type listedPort struct {
@@ -134,6 +136,11 @@ func (l *listedDevice) addDetails(dev *uverbs.Device) error {
 		return err
 	}
 	l.Limits, l.Features = listLimits(attr), listFeatures(dev.Features())
+	for _, transport := range []uverbs.Transport{uverbs.RC, uverbs.UC, uverbs.UD, uverbs.SRD, uverbs.DCI, uverbs.DCT} {
+		if dev.Supports(transport) {
+			l.Transports = append(l.Transports, transport.String())
+		}
+	}
 	for number := 1; number <= attr.Ports; number++ {
 		port, portErr := dev.Port(number)
 		gids, gidErr := dev.GIDs(number)
@@ -141,11 +148,8 @@ func (l *listedDevice) addDetails(dev *uverbs.Device) error {
 			return err
 		}
 		listed := listedPort{
-			Number: number, State: port.State.String(), LinkLayer: "InfiniBand",
+			Number: number, State: port.State.String(), LinkLayer: rendezvous.LinkLayer(dev, port),
 			MTU: port.MTU, MaxMTU: port.MaxMTU, Gbps: port.Gbps, LID: port.LID, GIDs: []listedGID{}, PKeys: []listedPKey{}, Counters: map[string]uint64{},
-		}
-		if port.Ethernet {
-			listed.LinkLayer = "Ethernet"
 		}
 		for _, gid := range slices.DeleteFunc(gids, isEmpty) {
 			listed.GIDs = append(listed.GIDs, listedGID{gid.Index, gid.Addr, gid.Type.String(), gid.Netdev})
@@ -221,6 +225,7 @@ func writeDeviceDetails(w io.Writer, devices []listedDevice) error {
 				features = append(features, field.Name)
 			}
 		}
+		row("transports", strings.Join(d.Transports, ", "))
 		row("features", strings.Join(features, ", "))
 		for field, value := range reflect.ValueOf(*d.Limits).Fields() {
 			if strings.HasSuffix(field.Name, "ID") {

@@ -14,11 +14,12 @@ type host struct {
 
 // Setup is what can be told of the host's RDMA support, devices apart.
 type Setup struct {
-	Sysfs     bool     // sysfs is mounted
-	Core      bool     // the RDMA core is loaded
-	Exclusive bool     // each device is confined to one network namespace
-	Unclaimed []string // PCI addresses of Mellanox adapters that have no RDMA device
-	CM        error    // why the connection manager's node cannot be opened
+	Sysfs         bool     // sysfs is mounted
+	Core          bool     // the RDMA core is loaded
+	Exclusive     bool     // each device is confined to one network namespace
+	Unclaimed     []string // PCI addresses of Mellanox adapters that have no RDMA device
+	UnclaimedEFAs []string // likewise, of Elastic Fabric Adapters
+	CM            error    // why the connection manager's node cannot be opened
 
 	OtherArchitecture bool // this is Linux, on a processor whose devices are refused
 }

@@ -92,7 +92,7 @@ func TestUnclaimedAdapters(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	if got := unclaimedAdapters(bus); !slices.Equal(got, []string{"idle"}) {
+	if got := unclaimedAdapters(bus, isMellanox); !slices.Equal(got, []string{"idle"}) {
 		t.Errorf("unclaimed: %v", got)
 	}
 }

@@ -10,10 +10,12 @@ import (
 
 // HostSetup inspects the host.
 func HostSetup() Setup {
+	const bus = "/sys/bus/pci/devices"
 	// Netlink comes first, because asking it loads the core.
 	return Setup{
 		Exclusive: exclusiveNamespaces(), CM: checkCMNode(), OtherArchitecture: CheckHost() != nil,
-		Sysfs: exists("/sys/class"), Core: exists(sysDevices), Unclaimed: unclaimedAdapters("/sys/bus/pci/devices"),
+		Sysfs: exists("/sys/class"), Core: exists(sysDevices),
+		Unclaimed: unclaimedAdapters(bus, isMellanox), UnclaimedEFAs: unclaimedAdapters(bus, isEFA),
 	}
 }
 
@@ -22,13 +24,22 @@ func exists(path string) bool {
 	return err == nil
 }
 
-func unclaimedAdapters(bus string) []string {
+func isMellanox(dir string) bool {
 	const mellanox, networkClass = "0x15b3", "0x02"
+	return readText(dir, "vendor") == mellanox && strings.HasPrefix(readText(dir, "class"), networkClass)
+}
+
+func isEFA(dir string) bool {
+	const amazon, anyGeneration = "0x1d0f", "0xefa"
+	return readText(dir, "vendor") == amazon && strings.HasPrefix(readText(dir, "device"), anyGeneration)
+}
+
+func unclaimedAdapters(bus string, wanted func(dir string) bool) []string {
 	var addresses []string
 	entries, _ := os.ReadDir(bus) // absent on a machine without PCI
 	for _, entry := range entries {
 		dir := filepath.Join(bus, entry.Name())
-		if readText(dir, "vendor") == mellanox && strings.HasPrefix(readText(dir, "class"), networkClass) && !exists(filepath.Join(dir, "infiniband")) {
+		if wanted(dir) && !exists(filepath.Join(dir, "infiniband")) {
 			addresses = append(addresses, entry.Name())
 		}
 	}

@@ -31,7 +31,7 @@ func Run(ctx context.Context, device *uverbs.Device) (results []Result, err erro
 	}
 	var p *pair
 	defer func() { err = errors.Join(err, p.close()) }()
-	for _, step := range steps(device.Features()) {
+	for _, step := range steps(device) {
 		if step.missing {
 			results = append(results, Result{Operation: step.name})
 			continue
@@ -44,6 +44,7 @@ func Run(ctx context.Context, device *uverbs.Device) (results []Result, err erro
 				return results, err
 			}
 		}
+		step.bytes = p.fit(step)
 		if err := p.try(ctx, step); err != nil {
 			return results, fmt.Errorf("%s: %w", step.name, err)
 		}

@@ -3,6 +3,7 @@ package demo
 import (
 	"context"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -21,7 +22,7 @@ func TestEveryStepPasses(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if want := len(steps(device.Features())); len(results) != want {
+	if want := len(steps(device)); len(results) != want {
 		t.Errorf("%d results, want %d", len(results), want)
 	}
 	for _, result := range results {
@@ -53,6 +54,15 @@ func TestWrongOutcomesAreCaught(t *testing.T) {
 	} {
 		if err := p.try(t.Context(), step{bytes: 64, run: run}); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)
+		}
+	}
+}
+
+func TestEachEFARunsWhatItHas(t *testing.T) {
+	for want, config := range map[int]rdmatest.EFAConfig{10: {}, 7: {NoWrites: true}, 6: {NoReads: true, NoInterrupts: true}} {
+		results, err := Run(t.Context(), rdmatest.NewFabric(t).NewEFA(netip.MustParseAddr("10.0.0.1"), config))
+		if ran := slices.DeleteFunc(results, func(r Result) bool { return !r.Supported }); err != nil || len(ran) != want {
+			t.Errorf("%+v: ran %v, want %d steps; %v", config, ran, want, err)
 		}
 	}
 }

@@ -15,10 +15,12 @@ const regionSize = 16 << 10
 
 // A side is one queue pair with its memory.
 type side struct {
-	cq   *uverbs.CQ
-	qp   *uverbs.QP
-	mr   *uverbs.MR
-	want []byte // what the region must hold after the step
+	ordered bool // a completion stands for the requests before it
+	cq      *uverbs.CQ
+	qp      *uverbs.QP
+	mr      *uverbs.MR
+	dest    work.Dest // the other side, on a transport without connections
+	want    []byte    // what the region must hold after the step
 }
 
 // A pair is two sides that reach each other. Near posts the requests.
@@ -38,10 +40,10 @@ func newPair(device *uverbs.Device, transport uverbs.Transport) (*pair, error) {
 		err = p.far.open(pd, transport)
 	}
 	if err == nil {
-		err = p.near.connect(&p.far)
+		err = p.near.connect(pd, &p.far)
 	}
 	if err == nil {
-		err = p.far.connect(&p.near)
+		err = p.far.connect(pd, &p.near)
 	}
 	if err != nil {
 		return nil, errors.Join(err, p.close())
@@ -64,8 +66,9 @@ func (p *pair) close() error {
 
 func (s *side) open(pd *uverbs.PD, transport uverbs.Transport) (err error) {
 	features := pd.Device().Features()
-	access := uverbs.RemoteRead | uverbs.RemoteWrite
+	access := uverbs.LocalWrite
 	for right, has := range map[uverbs.Access]bool{
+		uverbs.RemoteRead: features.Reads, uverbs.RemoteWrite: features.Writes,
 		uverbs.RemoteAtomic: features.Atomics, uverbs.RemoteFlush: features.Flush, uverbs.BindWindows: features.Windows,
 	} {
 		if has {
@@ -78,18 +81,24 @@ func (s *side) open(pd *uverbs.PD, transport uverbs.Transport) (err error) {
 	if s.cq, err = pd.Device().NewCQ(uverbs.CQConfig{Size: 2 * batchSize}); err != nil {
 		return err
 	}
-	s.want = make([]byte, regionSize)
+	s.want, s.ordered = make([]byte, regionSize), features.Ordered
 	s.qp, err = pd.NewQP(uverbs.QPConfig{
 		Transport: transport, SendCQ: s.cq, SendDepth: batchSize, RecvDepth: 1, Windows: features.Windows && transport == uverbs.RC,
 	})
 	return err
 }
 
-func (s *side) connect(peer *side) error {
-	if s.qp.Config().Transport == uverbs.UD {
-		return s.qp.Activate()
+func (s *side) connect(pd *uverbs.PD, peer *side) error {
+	to := peer.qp.Endpoint()
+	if transport := s.qp.Config().Transport; transport != uverbs.UD && transport != uverbs.SRD {
+		return s.qp.Connect(to, uverbs.ConnectConfig{})
 	}
-	return s.qp.Connect(peer.qp.Endpoint(), uverbs.ConnectConfig{})
+	route, err := pd.NewAH(to, uverbs.AHConfig{})
+	if err != nil {
+		return err
+	}
+	s.dest = route.Dest(to.QPN, to.QKey)
+	return s.qp.Activate()
 }
 
 func (s *side) scramble() {
@@ -125,12 +134,20 @@ func (s *side) next(ctx context.Context, op work.Op) (work.Completion, error) {
 	return done[0], fmt.Errorf("a %v completed where a %v was due", done[0].Op, op)
 }
 
-// do posts requests of which the last alone is signalled, and waits for that.
+// do posts requests and waits for them. Where the device keeps their order, it signals only the last.
 func (s *side) do(ctx context.Context, reqs ...work.Send) error {
-	if _, err := s.qp.PostSend(reqs...); err != nil {
-		return err
+	for i := range reqs {
+		reqs[i].Dest = s.dest
+		if s.ordered && i < len(reqs)-1 {
+			reqs[i].Flags |= work.Unsignaled
+		}
 	}
-	_, err := s.next(ctx, reqs[len(reqs)-1].Op)
+	_, err := s.qp.PostSend(reqs...)
+	for _, req := range reqs {
+		if err == nil && req.Flags&work.Unsignaled == 0 {
+			_, err = s.next(ctx, req.Op)
+		}
+	}
 	return err
 }
 

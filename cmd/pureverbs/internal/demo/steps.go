@@ -21,35 +21,55 @@ const (
 
 // A step posts requests, and makes the same changes to each side's want.
 type step struct {
-	name      string
-	bytes     int
-	run       action
+	name  string
+	bytes int // or as many as op takes on the device
+	run   action
+	// op is the operation that the device must have.
+	op        work.Op
+	inline    bool
 	transport uverbs.Transport
 	missing   bool
 }
 
 type action func(ctx context.Context, p *pair, size int) error
 
-func steps(has uverbs.Features) []step {
-	return []step{
+func steps(device *uverbs.Device) []step {
+	list := []step{
 		{name: "send", bytes: messageSize, run: send(work.OpSend, 0)},
 		{name: "send with immediate", bytes: messageSize, run: send(work.OpSendImm, immediate)},
-		{name: "send, inline", bytes: 48, run: sendInline},
+		{name: "send, inline", bytes: 48, run: sendInline, inline: true},
 		{name: "send, gathered and scattered", bytes: messageSize, run: sendGathered},
 		{name: "send, empty", run: send(work.OpSend, 0)},
-		{name: "write", bytes: messageSize, run: write},
-		{name: "write with immediate", bytes: messageSize, run: writeImm},
-		{name: "write, 16 with one doorbell", bytes: batchSize * 512, run: writeBatch},
-		{name: "read", bytes: messageSize, run: read},
-		{name: "read, then fenced write", bytes: 4096, run: readThenWrite},
-		{name: "fetch-add", bytes: wordSize, run: fetchAdd, missing: !has.Atomics},
-		{name: "compare-swap", bytes: wordSize, run: compareSwap, missing: !has.Atomics},
-		{name: "atomic write", bytes: wordSize, run: atomicWrite, missing: !has.AtomicWrite},
-		{name: "write, then flush", bytes: messageSize, run: flush, missing: !has.Flush},
-		{name: "bind and revoke a window", bytes: 1000, run: useWindow, missing: !has.Windows},
+		{name: "write", bytes: messageSize, run: write, op: work.OpWrite},
+		{name: "write with immediate", bytes: messageSize, run: writeImm, op: work.OpWriteImm},
+		{name: "write, 16 with one doorbell", bytes: batchSize * 512, run: writeBatch, op: work.OpWrite},
+		{name: "read", bytes: messageSize, run: read, op: work.OpRead},
+		{name: "read, then fenced write", bytes: 4096, run: readThenWrite, op: work.OpRead, missing: !device.Features().Ordered},
+		{name: "fetch-add", bytes: wordSize, run: fetchAdd, op: work.OpFetchAdd},
+		{name: "compare-swap", bytes: wordSize, run: compareSwap, op: work.OpCompareSwap},
+		{name: "atomic write", bytes: wordSize, run: atomicWrite, op: work.OpAtomicWrite},
+		{name: "write, then flush", bytes: messageSize, run: flush, op: work.OpFlush},
+		{name: "bind and revoke a window", bytes: 1000, run: useWindow, op: work.OpBind},
 		{name: "unreliable send", bytes: messageSize, run: send(work.OpSend, 0), transport: uverbs.UC},
 		{name: "datagram", bytes: 256, run: sendDatagram, transport: uverbs.UD},
 	}
+	for i := range list {
+		s := &list[i]
+		if s.transport == uverbs.RC && !device.Supports(uverbs.RC) {
+			s.transport = uverbs.SRD
+		}
+		s.missing = s.missing || !device.Supports(s.transport, s.op)
+	}
+	return list
+}
+
+// fit returns the size of a step on this pair.
+func (p *pair) fit(s step) int {
+	limits := p.near.qp.Limits(s.op)
+	if s.inline {
+		return min(s.bytes, limits.MaxInline)
+	}
+	return int(min(uint32(s.bytes), limits.MaxLen))
 }
 
 // push returns a request for size bytes of near, and expects them at far.
@@ -66,11 +86,6 @@ func (p *pair) push(op work.Op, offset, size int) work.Send {
 func (p *pair) pull(size int) work.Send {
 	copy(p.near.want[nearAt:], p.far.want[farAt:][:size])
 	return work.Send{Op: work.OpRead, Local: p.near.span(nearAt, size), Remote: p.far.remote(farAt, size)}
-}
-
-func unsignaled(req work.Send) work.Send {
-	req.Flags |= work.Unsignaled
-	return req
 }
 
 func send(op work.Op, imm uint32) action {
@@ -109,9 +124,8 @@ func writeImm(ctx context.Context, p *pair, size int) error {
 func writeBatch(ctx context.Context, p *pair, size int) error {
 	reqs, each := make([]work.Send, batchSize), size/batchSize
 	for i := range reqs {
-		reqs[i] = unsignaled(p.push(work.OpWrite, i*each, each))
+		reqs[i] = p.push(work.OpWrite, i*each, each)
 	}
-	reqs[batchSize-1].Flags = 0
 	return p.near.do(ctx, reqs...)
 }
 
@@ -121,7 +135,7 @@ func read(ctx context.Context, p *pair, size int) error { return p.near.do(ctx, 
 func readThenWrite(ctx context.Context, p *pair, size int) error {
 	const to = regionSize / 2
 	copy(p.far.want[to:], p.far.want[farAt:][:size])
-	return p.near.do(ctx, unsignaled(p.pull(size)),
+	return p.near.do(ctx, p.pull(size),
 		work.Send{Op: work.OpWrite, Flags: work.Fence, Local: p.near.span(nearAt, size), Remote: p.far.remote(to, size)})
 }
 
@@ -158,7 +172,7 @@ func atomicWrite(ctx context.Context, p *pair, size int) error {
 }
 
 func flush(ctx context.Context, p *pair, size int) error {
-	req := unsignaled(p.push(work.OpWrite, 0, size))
+	req := p.push(work.OpWrite, 0, size)
 	return p.near.do(ctx, req, work.Send{Op: work.OpFlush, Remote: req.Remote})
 }
 
@@ -197,15 +211,8 @@ func (p *pair) writeThrough(ctx context.Context, window *uverbs.MW, offset, size
 
 func sendDatagram(ctx context.Context, p *pair, size int) error {
 	const headerAt = farAt - uverbs.DatagramHeaderSize
-	to := p.far.qp.Endpoint()
-	route, err := p.pd.NewAH(to, uverbs.AHConfig{})
-	if err != nil {
-		return err
-	}
-	req := p.push(work.OpSend, 0, size)
-	req.Dest = route.Dest(to.QPN, to.QKey)
 	length := uverbs.DatagramHeaderSize + size
-	err = p.deliver(ctx, req, p.far.span(headerAt, length), length)
+	err := p.deliver(ctx, p.push(work.OpSend, 0, size), p.far.span(headerAt, length), length)
 	copy(p.far.want[headerAt:farAt], p.far.mr.Bytes()[headerAt:]) // the network header is the device's to write
-	return errors.Join(err, route.Close())
+	return err
 }

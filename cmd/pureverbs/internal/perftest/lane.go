@@ -55,11 +55,11 @@ func (s *session) cursorFor(size int) cursor {
 	return cursor{stride: stride, last: s.cycle - stride}
 }
 
-func (s *session) operation() work.Op {
-	if s.CompareSwap {
+func (o *Options) operation() work.Op {
+	if o.CompareSwap {
 		return work.OpCompareSwap
 	}
-	return map[Verb]work.Op{Send: work.OpSend, Write: work.OpWrite, Read: work.OpRead, Atomic: work.OpFetchAdd}[s.Test.Verb]
+	return map[Verb]work.Op{Send: work.OpSend, Write: work.OpWrite, Read: work.OpRead, Atomic: work.OpFetchAdd}[o.Test.Verb]
 }
 
 // load builds every lane's requests for messages of one size, and posts its receives.
@@ -105,11 +105,7 @@ func (s *session) loadSends(l *lane, id uint64, size int) {
 }
 
 func (s *session) loadReceives(l *lane, id uint64, size int) error {
-	from := l.inbox
-	if s.Transport == uverbs.UD {
-		from -= uverbs.DatagramHeaderSize
-	}
-	first := s.memory.Slice(from, l.inbox+size)
+	first := s.memory.Slice(l.inbox-s.connection().header, l.inbox+size)
 	l.in, l.inAddr = s.cursorFor(size), first.Addr
 	l.receive[0] = work.Recv{ID: id, Local: []work.SGE{first}}
 	for range s.RxDepth {

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/progress"
-	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -150,7 +149,7 @@ func (m *meter) supervise(size int, gone <-chan error) error {
 
 func (m *meter) stalled(limit time.Duration) error {
 	cause := "check that RDMA traffic passes between the two GIDs"
-	if m.Transport != uverbs.RC {
+	if !m.connection().reliable {
 		cause = fmt.Sprintf("%v does not resend what is lost, so raise -r or lower -t; %s", m.Transport, cause)
 	}
 	return fmt.Errorf("nothing has completed for %v; %s, and %s", limit.Round(time.Second), cause, sameFlags)

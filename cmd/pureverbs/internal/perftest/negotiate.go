@@ -31,7 +31,7 @@ func (o *Options) terms() []term {
 	const unusedDuration = 5
 	return []term{
 		{0, "-a", bit[o.AllSizes]},
-		{4, "-c", uint32(o.Transport)},
+		{4, "-c", o.connection().number},
 		{8, "the verb", map[Verb]uint32{Send: 0, Write: 2, Read: 4, Atomic: 5}[o.Test.Verb]},
 		{12, "latency or bandwidth", bit[!o.Test.Latency]},
 		{16, "-A", bit[o.Test.Verb == Atomic && !o.CompareSwap]},

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -127,24 +128,10 @@ func ParseSize(text string) (int, error) {
 	return int(size << shift), nil
 }
 
-// ParseTransport reads the value of -c, in any case.
-func ParseTransport(text string) (uverbs.Transport, error) {
-	name := strings.ToUpper(strings.TrimSpace(text))
-	for _, transport := range []uverbs.Transport{uverbs.RC, uverbs.UC, uverbs.UD} {
-		if name == transport.String() {
-			return transport, nil
-		}
-	}
-	if name == "XRC" || name == "DC" || name == "SRD" || name == "RAWETH" {
-		return 0, fmt.Errorf("perftest's %s is not supported; use RC, UC or UD", name)
-	}
-	return 0, errors.New("want RC, UC or UD")
-}
-
 // Check refuses the combinations of flags that perftest refuses, or hangs on.
 func (o Options) Check() error {
 	verb, latency, timed := o.Test.Verb, o.Test.Latency, o.Duration > 0
-	full := o.withDefaults()
+	full, kind := o.withDefaults(), o.connection()
 	for _, rule := range []struct {
 		broken bool
 		text   string
@@ -157,8 +144,7 @@ func (o Options) Check() error {
 		{latency && o.Figure != "" && o.Figure != LatencyFigure, "--output must be latency in a latency test"},
 		{!latency && o.Figure == LatencyFigure, "--output must be bandwidth or message_rate in a bandwidth test"},
 		{verb.fetches() && o.RxDepth > 1, "-r above 1 is not for read and atomic tests: they post no receives"},
-		{verb != Send && o.Transport == uverbs.UD, "-c UD is only for send tests"},
-		{verb.fetches() && o.Transport == uverbs.UC, "-c UC is only for send and write tests"},
+		{!slices.Contains(kind.verbs, verb), fmt.Sprintf("-c %s is only for %s tests", kind.name, listWords(kind.verbs, "and"))},
 		{verb.fetches() && o.Inline != Auto, "-I is only for send and write tests"},
 		{!verb.fetches() && o.Reads != 0, "-o is only for read and atomic tests"},
 		{verb == Write && o.Events, "-e is not for write tests: a write raises no event at its target"},
@@ -209,7 +195,7 @@ func (o Options) withDefaults() Options {
 	if o.Duration > 0 {
 		o.Iterations, o.RxDepth = 0, cmp.Or(o.RxDepth, rxDepth)
 	} else {
-		if o.Transport != uverbs.RC {
+		if !o.connection().reliable {
 			o.RxDepth = cmp.Or(o.RxDepth, unreliableRxDepth)
 		}
 		o.TxDepth, o.RxDepth = min(o.TxDepth, o.Iterations), min(cmp.Or(o.RxDepth, rxDepth), o.Iterations)
@@ -234,17 +220,15 @@ func (o Options) withDefaults() Options {
 	return o
 }
 
-// defaultInline is what perftest uses on a ConnectX.
+// defaultInline is what perftest uses on a ConnectX or an EFA.
 func (o *Options) defaultInline() int {
 	switch {
 	case !o.Test.Latency || o.Test.Verb.fetches():
 		return 0
 	case o.Test.Verb == Write:
-		return 220
-	case o.Transport == uverbs.UD:
-		return 188
+		return o.connection().writeInline
 	}
-	return 236
+	return o.connection().sendInline
 }
 
 // sizes returns the message size of each round.

@@ -1,5 +1,7 @@
 package perftest
 
+import "github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
+
 // A Report is what one end knows after a test. Its JSON form is the output of --json.
 type Report struct {
 	Test     string   `json:"test"`
@@ -92,13 +94,11 @@ func (s *session) describe() error {
 		r.Local, r.Remote = append(r.Local, s.lanes[i].local), append(r.Remote, s.lanes[i].remote)
 	}
 	r.Settings = Settings{
-		Device: s.host.device.Name(), Port: s.host.port.Number, LinkLayer: "InfiniBand", Connection: s.Transport.String(),
+		Device: s.host.device.Name(), Port: s.host.port.Number, LinkLayer: rendezvous.LinkLayer(s.host.device, s.host.port), Connection: s.connection().name,
 		MTU: s.MTU, QPs: s.QPs, TxDepth: s.TxDepth, RxDepth: s.RxDepth, PostList: s.PostList, CQMod: s.CQMod, Inline: s.Inline, Reads: s.Reads,
 		Bidirectional: s.Bidirectional, Events: s.Events, PeerVersion: s.version,
 	}
-	if s.host.port.Ethernet {
-		r.Settings.LinkLayer = "Ethernet"
-	} else {
+	if r.Settings.LinkLayer == "InfiniBand" {
 		attr, err := s.lanes[0].qp.Query()
 		if err != nil {
 			return err

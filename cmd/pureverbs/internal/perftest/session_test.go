@@ -55,7 +55,11 @@ func newPair(t *testing.T, server, client Options) *pair {
 		e.role = role
 		e.ctx, e.stop = context.WithCancel(t.Context())
 		t.Cleanup(func() { e.conn.Close() })
-		e.host, err = Prepare(p.fabric.NewDevice(addr), options)
+		if options.Transport == uverbs.SRD {
+			e.host, err = Prepare(p.fabric.NewEFA(addr, rdmatest.EFAConfig{}), options)
+		} else {
+			e.host, err = Prepare(p.fabric.NewDevice(addr), options)
+		}
 		expect.OK(t, err)
 	}
 	prepare(&p.server, Server, serverAddr, server)

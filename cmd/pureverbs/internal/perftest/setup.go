@@ -26,7 +26,7 @@ type Host struct {
 	// partition is that of --pkey_index, or nil for the library's default.
 	partition *uverbs.InitAttr
 	options   Options
-	// sizeGiven says that the size is the user's, and so must not be cut to fit a datagram.
+	// sizeGiven says that the size is the user's, and so must not be cut to fit the transport.
 	sizeGiven bool
 }
 
@@ -46,7 +46,10 @@ func Prepare(device *uverbs.Device, options Options) (*Host, error) {
 		return nil, err
 	}
 	h.sendsGID = selection.SendsGID(h.port)
-	return h, cmp.Or(h.choosePartition(), h.fitDevice())
+	if err := h.checkConnection(); err != nil {
+		return nil, err
+	}
+	return h, cmp.Or(h.choosePartition(), h.fitUnordered(), h.fitDevice())
 }
 
 func (h *Host) choosePartition() error {
@@ -84,13 +87,31 @@ func (h *Host) fitDevice() error {
 		return err
 	}
 	switch {
-	case o.Test.Verb == Atomic && !h.device.Features().Atomics:
-		return fmt.Errorf("%s has no atomic operations", name)
 	case o.Inline > h.attr.MaxInline:
 		return fmt.Errorf("-I %d: %s takes at most %d bytes inline", o.Inline, name, h.attr.MaxInline)
 	case max(o.TxDepth, o.RxDepth) > h.attr.MaxDepth:
 		return fmt.Errorf("the queues of %s hold at most %d requests; lower -t or -r", name, h.attr.MaxDepth)
 	}
+	return nil
+}
+
+// fitUnordered follows the rules of a device that completes requests in any order, and has limits for each operation.
+func (h *Host) fitUnordered() error {
+	if h.device.Features().Ordered {
+		return nil
+	}
+	o := &h.options
+	o.CQMod = 1 // a completion says nothing of other requests
+	limits, err := h.requestLimits()
+	switch {
+	case err != nil:
+		return err
+	case o.Inline > limits.MaxInline:
+		return fmt.Errorf("-I %d: a %s on %s takes at most %d bytes inline", o.Inline, o.Test.Verb, h.device.Name(), limits.MaxInline)
+	case h.sizeGiven && o.Size > int(limits.MaxLen):
+		return fmt.Errorf("-s %d: a %s on %s holds at most %d bytes", o.Size, o.Test.Verb, h.device.Name(), limits.MaxLen)
+	}
+	o.Size = min(o.Size, int(limits.MaxLen))
 	return nil
 }
 
@@ -119,16 +140,22 @@ func (h *Host) chooseSource(peer netip.Addr) (uverbs.GID, int, error) {
 	return routed, mtu, err
 }
 
-// completions returns how many completions can be waiting at once.
-func (s *session) completions() int {
-	var each int
+// depths returns those of each queue pair. A queue that this end does not use is as small as can be.
+func (s *session) depths() (send, receive int) {
+	send, receive = 1, 1
 	if s.sends {
-		each += s.TxDepth
+		send = s.TxDepth
 	}
 	if s.receives {
-		each += s.RxDepth
+		receive = s.RxDepth
 	}
-	return max(each*s.QPs, 1)
+	return send, receive
+}
+
+// completions returns how many completions can be waiting at once.
+func (s *session) completions() int {
+	send, receive := s.depths()
+	return (send + receive) * s.QPs
 }
 
 func (s *session) access() uverbs.Access {
@@ -157,10 +184,7 @@ func (s *session) allocate() (err error) {
 		return err
 	}
 	s.span = roundUp(max(s.Size, s.cycle), s.cacheLine)
-	headroom := 0
-	if s.Transport == uverbs.UD {
-		headroom = s.cacheLine
-	}
+	headroom := roundUp(s.connection().header, s.cacheLine)
 	each := 2*s.span + headroom
 	if s.memory, err = s.pd.Alloc(each*s.QPs, s.access()); err != nil {
 		return err
@@ -170,9 +194,10 @@ func (s *session) allocate() (err error) {
 	}
 
 	config := uverbs.QPConfig{
-		Transport: s.Transport, SendCQ: s.cq, SendDepth: s.TxDepth, RecvDepth: s.RxDepth, MaxSendSGE: 1, MaxRecvSGE: 1,
+		Transport: s.Transport, SendCQ: s.cq, MaxSendSGE: 1, MaxRecvSGE: 1,
 		MaxInline: cmp.Or(s.Inline, -1), Port: s.host.port.Number, Source: s.source,
 	}
+	config.SendDepth, config.RecvDepth = s.depths()
 	region := s.memory.Remote()
 	s.lanes = make([]lane, s.QPs)
 	for i := range s.lanes {
@@ -213,7 +238,7 @@ func (s *session) connect(l *lane) error {
 	}
 	remote := uverbs.Endpoint{GID: l.remote.GID, LID: l.remote.LID, QPN: l.remote.QPN, PSN: l.remote.PSN}
 	path := uverbs.Path{ServiceLevel: uint8(s.ServiceLevel), TrafficClass: uint8(s.TrafficClass), Global: remote.GID.IsValid()}
-	if s.Transport == uverbs.UD {
+	if s.connection().addressed {
 		route, err := s.pd.NewAH(remote, uverbs.AHConfig{Port: s.host.port.Number, Source: s.source, Path: path})
 		if err != nil {
 			return err
@@ -223,7 +248,7 @@ func (s *session) connect(l *lane) error {
 	}
 
 	receive, send := uverbs.ReceiveAttr{Remote: remote, Path: path, MTU: s.MTU}, uverbs.SendAttr{}
-	if s.Transport == uverbs.RC {
+	if s.connection().reliable {
 		receive.MaxReads, receive.RNRDelay = s.Reads, rnrDelay
 		send.MaxReads = max(min(int(l.remote.Reads), s.Reads, s.host.attr.MaxReadsIssued), 1)
 		send.Retries, send.RNRRetries, send.AckTimeout = uverbs.RetryForever, uverbs.RetryForever, -1

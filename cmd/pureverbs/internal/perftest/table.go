@@ -44,13 +44,13 @@ func (s *session) printHead() {
 	}
 	s.printf(" Dual-port       : OFF\t\tDevice         : %s\n", settings.Device)
 	s.printf(" Number of qps   : %d\t\tTransport type : IB\n", s.QPs)
-	s.printf(" Connection type : %v\t\tUsing SRQ      : OFF\n", s.Transport)
+	s.printf(" Connection type : %v\t\tUsing SRQ      : OFF\n", settings.Connection)
 	line(s.sends, "TX depth", s.TxDepth, "")
 	line(s.PostList > 1, "Post List", s.PostList, "")
 	line(s.receives, "RX depth", s.RxDepth, "")
 	line(!s.Test.Latency, "CQ Moderation", s.CQMod, "")
 	line(true, "Mtu", s.MTU, "[B]")
-	s.printf(" Link type       : %s\n", map[bool]string{false: "IB", true: "Ethernet"}[s.host.port.Ethernet])
+	s.printf(" Link type       : %s\n", strings.Replace(settings.LinkLayer, "InfiniBand", "IB", 1))
 	if settings.GIDIndex != nil {
 		line(true, "GID index", *settings.GIDIndex, "")
 	}

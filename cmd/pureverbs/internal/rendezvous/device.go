@@ -76,5 +76,16 @@ func (s Selection) indexedGID(device *uverbs.Device, port int) (uverbs.GID, erro
 
 // SendsGID reports whether the peer is to be told our GID. On InfiniBand that asks it for routing headers.
 func (s Selection) SendsGID(port uverbs.PortAttr) bool {
-	return port.Ethernet || port.NeedsGRH || s.GIDIndex >= 0
+	return port.Ethernet || port.LID == 0 || port.NeedsGRH || s.GIDIndex >= 0
+}
+
+// LinkLayer names the kind of a port's network as libibverbs does. EFA's is unspecified.
+func LinkLayer(device *uverbs.Device, port uverbs.PortAttr) string {
+	switch {
+	case port.Ethernet:
+		return "Ethernet"
+	case device.Features().Ordered:
+		return "InfiniBand"
+	}
+	return "Unspecified"
 }

@@ -1,0 +1,48 @@
+package perftest
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/pureverbs/pureverbs/rdmatest"
+	"github.com/pureverbs/pureverbs/uverbs"
+)
+
+func TestEveryTestOnSRD(t *testing.T) {
+	for _, test := range Tests() {
+		if test.Verb == Atomic {
+			continue
+		}
+		t.Run(test.String(), func(t *testing.T) {
+			p := succeed(t, options(test, func(o *Options) {
+				o.Transport = uverbs.SRD
+				if !test.Latency {
+					o.QPs, o.PostList, o.TxDepth = 2, 4, 8
+				}
+			}))
+			report := p.client.report
+			checkResult(t, p.client.host.options, report.Results[0])
+			if s := report.Settings; s.Connection != "SRD" || s.CQMod != 1 || s.LinkLayer != "Unspecified" {
+				t.Errorf("settings %+v", s)
+			}
+		})
+	}
+}
+
+func TestWhatAnEFALacksIsRefused(t *testing.T) {
+	device := rdmatest.NewFabric(t).NewEFA(serverAddr, rdmatest.EFAConfig{NoWrites: true})
+	for want, change := range map[string]func(*Options){
+		"has no RC; give both ends -c UD or SRD":        func(o *Options) { o.Transport = uverbs.RC },
+		"has no write operations":                       func(o *Options) { o.Test.Verb = Write },
+		"-c SRD is only for send, write and read tests": func(o *Options) { o.Test.Verb = Atomic },
+		"holds at most 8928 bytes":                      func(o *Options) { o.Size = 8929 },
+		"at most 32 bytes inline":                       func(o *Options) { o.Inline = 33 },
+	} {
+		o := Defaults(Test{Verb: Send})
+		o.Transport = uverbs.SRD
+		change(&o)
+		if _, err := Prepare(device, o); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
