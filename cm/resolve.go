@@ -112,7 +112,7 @@ func (c *Conn) findRoute(ctx context.Context, local, remote kernel.SockAddr, ask
 		err = c.command(askPath)
 	}
 	if err == nil {
-		err = c.await(ctx, "check that the subnet manager is running")
+		err = c.await(ctx, "on InfiniBand, check that the subnet manager is running")
 	}
 	if err == nil {
 		err = c.command(func(id kernel.CMID) (err error) {

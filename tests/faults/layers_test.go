@@ -104,7 +104,7 @@ func TestUnreachablePeerIsNamed(t *testing.T) {
 		var err error
 		from := on(a)
 		for from.patience = 250 * time.Millisecond; from.patience < time.Minute; from.patience *= 2 {
-			if _, err = l.connect(t, from, on(b)); !errors.Is(err, context.DeadlineExceeded) || strings.Contains(err.Error(), says[0]) {
+			if _, err = l.connect(t, from, on(b)); !errors.Is(err, context.DeadlineExceeded) || strings.Contains(err.Error(), "4791") {
 				break
 			}
 		}
