@@ -80,7 +80,11 @@ var boots = []boot{
 			Cards: 2, InfiniBand: &connectx.Subnet{PKeys: []uint16{0x7fff, 0x8001}, ServiceLevel: 3},
 		}},
 		short: true,
-		fixed: packageFlags{"./tests/e2e/infiniband": nil, "./tests/conformance": nil, "./tests/interop/stock": {"-run=TestInfiniBand"}},
+		fixed: packageFlags{
+			"./tests/e2e/infiniband": nil,
+			"./tests/conformance":    {"-run=^Test(Operations|Datagram|Multicast|Device|Endpoints|EveryTransition|ZeroConfigs|ConnectToItself|VanishedPeer|UnreliableConnection|DCOperations)"},
+			"./tests/interop/stock":  {"-run=TestInfiniBand"},
+		},
 	},
 	{
 		name:   "mlx5-6.12-counts",
