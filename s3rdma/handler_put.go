@@ -1,0 +1,83 @@
+package s3rdma
+
+import (
+	"bufio"
+	"errors"
+	"io"
+	"net/http"
+	"strconv"
+
+	"github.com/pureverbs/pureverbs/work"
+)
+
+// put serves a PUT, which is declined if there is a refusal.
+func (x *exchange) put(token Token, refusal error) {
+	if x.hasOwnData() {
+		x.serveOrdinary(errors.New("the PUT has a body or a source to copy, beside its token"))
+		return
+	}
+	if refusal == nil && token.Remote.Len == 0 {
+		refusal = errors.New("the token's buffer is empty")
+	}
+	body := new(reader)
+	if refusal == nil {
+		refusal = body.begin(x.request.Context(), x.server, &token, work.OpRead)
+	}
+	if refusal != nil {
+		x.decline(refusal)
+		x.sendError(http.StatusOK, "RDMANotSupported", "Nothing was stored. Send the data as the request's body.")
+		return
+	}
+	defer body.Close()
+	err := body.probe()
+	if err == nil {
+		err = x.store(body, token.Remote.Len)
+	}
+	if err != nil {
+		x.report(err)
+		x.sendError(http.StatusInternalServerError, "RDMATransferFailed", "The client's buffer could not be read. Send the data as the request's body.")
+	}
+}
+
+// hasOwnData looks into a body of unknown length, which may be empty.
+func (x *exchange) hasOwnData() bool {
+	r := x.request
+	if r.ContentLength >= 0 || r.Body == nil {
+		return r.ContentLength > 0 || r.Header.Get("X-Amz-Copy-Source") != ""
+	}
+	buffered := bufio.NewReader(r.Body)
+	_, err := buffered.Peek(1)
+	x.request = r.WithContext(r.Context())
+	x.request.Body = struct {
+		io.Reader
+		io.Closer
+	}{buffered, r.Body}
+	return err == nil
+}
+
+// store has next consume the body. If it returns an error, the client has had no answer.
+func (x *exchange) store(body *reader, size uint64) error {
+	r := x.ordinary()
+	r.Body, r.ContentLength, r.TransferEncoding = body, int64(size), nil
+	r.Header.Set("Content-Length", strconv.FormatUint(size, 10))
+	if r.Header.Get(payloadHashHeader) == emptyPayloadHash { // it describes the body that the request came with
+		r.Header.Set(payloadHashHeader, unsignedPayload)
+	}
+	held := x.newResponse(func(status int) io.Writer {
+		if status < http.StatusMultipleChoices || body.failed() {
+			return io.Discard
+		}
+		return nil
+	})
+	x.serve(held, r, body.failed)
+	switch ended, err := body.outcome(); {
+	case held.passed():
+		return nil
+	case err != nil:
+		return err
+	case !ended:
+		return errors.New("the handler reported success without reading the whole body")
+	}
+	x.sendSuccess(held, http.StatusOK, size)
+	return nil
+}

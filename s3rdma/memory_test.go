@@ -1,0 +1,102 @@
+package s3rdma_test
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"runtime"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/s3rdma"
+	"github.com/pureverbs/pureverbs/uverbs"
+)
+
+// serverMemory has each client get and put an object at once, through plain memory. It returns the bytes of heap that the
+// server keeps afterwards. The pool never shrinks, so that includes the most buffers that were ever in use.
+func serverMemory(t testing.TB, clients, size int) int64 {
+	nodes := testbed.Offering(t, uverbs.DCI, 2)
+	memory, tokens := make([]byte, size), make([]s3rdma.Token, clients) // which all clients share, to spare the test's machine
+	for i := range tokens {
+		client, err := s3rdma.NewClient(s3rdma.Config{Device: nodes[1].Device})
+		expect.OK(t, err)
+		defer client.Close()
+		buffer, err := client.Register(memory)
+		expect.OK(t, err)
+		tokens[i] = buffer.Token()
+	}
+	heap := func() int64 {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.GC() // which empties the pools of the runtime
+		runtime.ReadMemStats(&stats)
+		return int64(stats.HeapAlloc)
+	}
+	before := heap()
+	server, err := s3rdma.NewServer(s3rdma.Config{Device: nodes[0].Device, Transfers: 16, Timeout: 10 * time.Minute})
+	expect.OK(t, err)
+	defer server.Close()
+	var group sync.WaitGroup
+	for _, token := range tokens {
+		group.Go(func() {
+			if err := errors.Join(getAll(t, server, token), putAll(t, server, token)); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	group.Wait()
+	return heap() - before
+}
+
+// untouched stands for a file, without the cost of filling what is read.
+type untouched struct{}
+
+func (untouched) Read(p []byte) (int, error) { return len(p), nil }
+
+func getAll(t testing.TB, server *s3rdma.Server, token s3rdma.Token) error {
+	w, err := server.Writer(t.Context(), token)
+	if err != nil {
+		return err
+	}
+	_, err = io.CopyN(w, untouched{}, int64(token.Remote.Len))
+	return errors.Join(err, w.Close())
+}
+
+func putAll(t testing.TB, server *s3rdma.Server, token s3rdma.Token) error {
+	r, err := server.Reader(t.Context(), token)
+	if err != nil {
+		return err
+	}
+	_, err = io.CopyN(io.Discard, r, int64(token.Remote.Len))
+	return errors.Join(err, r.Close())
+}
+
+func TestMemoryIsBounded(t *testing.T) {
+	if testbed.Real() {
+		t.Skip("BenchmarkServerMemory measures this on a real device")
+	}
+	for _, test := range []struct {
+		clients, size int
+		most          int64
+	}{{1, 64 << 20, 2 << 20}, {200, 2 << 20, 12 << 20}} {
+		if kept := serverMemory(t, test.clients, test.size); kept > test.most {
+			t.Errorf("%d clients with %d bytes each cost the server %d bytes", test.clients, test.size, kept)
+		}
+	}
+}
+
+func BenchmarkServerMemory(b *testing.B) {
+	for _, load := range []struct{ clients, kibibytes int }{{1, 64 << 10}, {1, 640 << 10}, {100, 256}, {1000, 256}} {
+		b.Run(fmt.Sprintf("%d×%dKiB", load.clients, load.kibibytes), func(b *testing.B) {
+			var kept int64
+			for b.Loop() {
+				kept = serverMemory(b, load.clients, load.kibibytes<<10)
+			}
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(float64(kept)/(1<<20), "MiB")
+		})
+	}
+}

@@ -1,0 +1,210 @@
+package s3rdma
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
+	"github.com/pureverbs/pureverbs/uverbs"
+	"github.com/pureverbs/pureverbs/work"
+)
+
+// A transfer goes through a client's buffer once, from its start. Its requests are numbered from 1, and complete in order.
+type transfer struct {
+	// mu guards the rest, since net/http lets a body be closed while it is read.
+	mu     sync.Mutex
+	ctx    context.Context //nolint:containedctx // Read and Write take none
+	server *Server
+	host   *host
+	in     *initiator // nil once the transfer has finished
+	op     work.Op
+	dest   work.Dest
+	rest   work.Remote // what no request covers yet
+
+	posted, completed uint64
+	err               error // the first
+
+	account bufpool.Account
+	pieces  [window]piece // oldest first
+	held    int
+}
+
+// A piece is a buffer of the pool that a request uses.
+type piece struct {
+	buffer  *bufpool.Buffer
+	data    []byte
+	request uint64
+}
+
+// largestDirect is the most of the caller's memory that is looked up at once.
+const largestDirect = 1 << 30
+
+func (t *transfer) begin(ctx context.Context, s *Server, token *Token, op work.Op) (err error) {
+	if s.adapter.fallback != nil {
+		return fmt.Errorf("s3rdma: %w", s.adapter.fallback)
+	}
+	if err := token.check(); err != nil {
+		return fmt.Errorf("s3rdma: %w", err)
+	}
+	t.ctx, t.server, t.op, t.rest, t.account = ctx, s, op, token.Remote, s.buffers.NewAccount()
+	t.host, err = s.enterHost(address{token.GID, token.LID})
+	if err != nil {
+		return fmt.Errorf("s3rdma: %w", err)
+	}
+	handle, err := s.resolve(ctx, t.host)
+	if err == nil {
+		t.dest = handle.DCDest(token.Target, s.config.Key)
+		err = t.takeTurn()
+	}
+	if err != nil {
+		s.leaveHost(t.host, handle == nil)
+		return t.fail(err)
+	}
+	return nil
+}
+
+func (t *transfer) takeTurn() error {
+	s := t.server
+	if err := s.acquire(t.ctx, t.host.turns); err != nil {
+		return err
+	}
+	err := s.acquire(t.ctx, s.turns)
+	if err == nil {
+		t.in, err = s.takeInitiator()
+		if err == nil {
+			return nil
+		}
+		s.turns.release()
+	}
+	t.host.turns.release()
+	return err
+}
+
+// usable returns the error that a Read or Write must start with.
+func (t *transfer) usable() error {
+	switch {
+	case t.err != nil:
+		return t.err
+	case t.in == nil:
+		return fmt.Errorf("s3rdma: %w", uverbs.ErrClosed)
+	case t.ctx.Err() != nil:
+		return t.fail(t.ctx.Err())
+	}
+	return nil
+}
+
+// fail ends the transfer. Once it returns, the device uses none of the transfer's memory.
+func (t *transfer) fail(cause error) error {
+	if t.err == nil {
+		t.err = fmt.Errorf("s3rdma: %v the buffer of the client at %v: %w", t.op, t.host.address, cause)
+	}
+	t.release()
+	return t.err
+}
+
+// finish waits for the requests, and ends the transfer.
+func (t *transfer) finish() error {
+	if t.in != nil && t.await(t.posted) == nil {
+		t.release()
+	}
+	return t.err
+}
+
+func (t *transfer) release() {
+	if t.in == nil {
+		return
+	}
+	s, clean := t.server, t.completed == t.posted
+	s.returnInitiator(t.in, clean)
+	t.in = nil
+	for t.held > 0 {
+		t.dropPiece()
+	}
+	s.turns.release()
+	t.host.turns.release()
+	s.leaveHost(t.host, !clean)
+}
+
+// await waits until the request with the given number has completed.
+func (t *transfer) await(request uint64) error {
+	for t.completed < request {
+		completions := t.in.completions[:]
+		n, err := t.in.cq.Wait(t.ctx, completions)
+		if err != nil {
+			return t.fail(err)
+		}
+		for i := range completions[:n] {
+			if completions[i].Status != work.StatusSuccess {
+				return t.fail(fmt.Errorf("%w (check that the client runs, has its buffer registered, and has the same Key and MTU)", completions[i].Err()))
+			}
+			t.completed = completions[i].ID
+		}
+	}
+	return nil
+}
+
+// post starts to move local, to or from the next bytes of the client's buffer.
+func (t *transfer) post(local work.SGE) error {
+	for local.Len > 0 {
+		if err := t.await(max(t.posted, batchSize) - batchSize); err != nil {
+			return err
+		}
+		in, count := t.in, 0
+		for ; count < batchSize && local.Len > 0; count++ {
+			size, r := min(local.Len, pieceSize), &in.requests[count]
+			in.elements[count] = work.SGE{Addr: local.Addr, Len: size, Key: local.Key}
+			r.Op, r.Flags, r.Dest, r.Remote = t.op, work.Unsignaled, t.dest, t.rest
+			local.Addr, local.Len = local.Addr+uint64(size), local.Len-size
+			t.rest.Addr, t.rest.Len = t.rest.Addr+uint64(size), t.rest.Len-uint64(size)
+		}
+		t.posted += uint64(count)
+		in.requests[count-1].Flags, in.requests[count-1].ID = 0, t.posted
+		if _, err := in.qp.PostSend(in.requests[:count]...); err != nil {
+			return t.fail(err)
+		}
+	}
+	return nil
+}
+
+// move is post that waits, as the caller's own memory needs.
+func (t *transfer) move(local work.SGE) error {
+	if err := t.post(local); err != nil {
+		return err
+	}
+	return t.await(t.posted)
+}
+
+// borrow returns a buffer for the next piece, or nil if the transfer must first give one back.
+func (t *transfer) borrow() (buffer *bufpool.Buffer, err error) {
+	switch size := int(min(t.rest.Len, pieceSize)); t.held {
+	case 0:
+		buffer, err = t.account.Get(t.ctx, size)
+	case window:
+	default:
+		buffer, err = t.account.TryGet(size)
+	}
+	if err != nil {
+		return nil, t.fail(err)
+	}
+	return buffer, nil
+}
+
+// postPiece takes over a borrowed buffer, and posts its first size bytes.
+func (t *transfer) postPiece(buffer *bufpool.Buffer, size int) error {
+	t.pieces[t.held] = piece{buffer, buffer.Bytes[:size], t.posted + 1}
+	t.held++
+	return t.post(buffer.SGE(size))
+}
+
+// dropPiece gives back the oldest buffer, whose request is over.
+func (t *transfer) dropPiece() {
+	t.pieces[0].buffer.Release()
+	t.held = copy(t.pieces[:], t.pieces[1:t.held])
+}
+
+func (t *transfer) failed() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.err != nil
+}
