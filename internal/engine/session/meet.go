@@ -37,15 +37,22 @@ func MeetingIf(always bool) Meeting {
 // helloTime is how long a dialer waits for a listener's hello, which that sends as soon as it has accepted.
 const helloTime = 5 * time.Second
 
+// handshakeProbes end the dial of a host that has died within a minute, as the connection manager
+// would. No deadline can do that, because a dialer may wait in a busy listener's backlog for any time.
+var handshakeProbes = net.KeepAliveConfig{Enable: true, Idle: 15 * time.Second, Interval: 5 * time.Second, Count: 9}
+
 const meetingHint = `a listener on every address, such as ":7471", or on one with RDMA takes the TCP port only if MeetOverTCP is set`
 
 // A tcpContact is a listener that has said hello over TCP.
-type tcpContact struct{ negotiation }
+type tcpContact struct {
+	negotiation
+	tcp *net.TCPConn // the negotiation's stream
+}
 
 // reachOverTCP writes nothing, because whatever has the port may be no listener of ours.
 func reachOverTCP(ctx context.Context, peer netip.AddrPort, config Config) (contact, error) {
 	config.overTCP = true
-	dialer := net.Dialer{KeepAlive: -1} // the management network's troubles are not the connection's
+	dialer := net.Dialer{KeepAliveConfig: handshakeProbes}
 	if local := config.LocalAddr; local.IsValid() {
 		if config.hasRDMA(local.Addr()) {
 			local = netip.AddrPortFrom(netip.Addr{}, local.Port())
@@ -65,7 +72,7 @@ func reachOverTCP(ctx context.Context, peer netip.AddrPort, config Config) (cont
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("meet %v over TCP: %w", peer, err), o.close())
 	}
-	t := &tcpContact{negotiation{stream: stream, config: config, offer: o}}
+	t := &tcpContact{negotiation{stream: stream, config: config, offer: o}, stream.(*net.TCPConn)}
 	_ = stream.SetReadDeadline(time.Now().Add(helloTime)) // the read fails if the stream is closed
 	err = interruptible(ctx, stream, t.readHello)
 	if ctx.Err() == nil && errors.Is(err, os.ErrDeadlineExceeded) {
@@ -86,6 +93,10 @@ func (t *tcpContact) finish(ctx context.Context) (*Conn, error) {
 	})
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("meet %v over TCP: %w", t.stream.RemoteAddr(), err), t.stream.Close())
+	}
+	// From here on, the management network's troubles are not the connection's.
+	if err := t.tcp.SetKeepAlive(false); err != nil {
+		return nil, errors.Join(fmt.Errorf("meet %v over TCP: %w", t.stream.RemoteAddr(), err), c.Close(), t.stream.Close())
 	}
 	t.handOver(c)
 	return c, nil
