@@ -56,14 +56,11 @@ func firstThatWorks(addrs []netip.Addr, open func(netip.Addr) error) error {
 func (l *Listener) openManaged(addr netip.AddrPort) (err error) {
 	listener, err := cm.Listen(addr.String(), cm.Config{Device: l.config.device(), Backlog: max(waitingDialers, l.config.Backlog)})
 	if err != nil {
-		return fmt.Errorf("RDMA: %w", err)
+		return fmt.Errorf("RDMA: %w", l.explainRefusal(addr.Addr(), err))
 	}
 	// The kernel also listens on devices that have no provider.
 	if l.config.device() == nil && !addr.Addr().IsUnspecified() {
-		device, err := uverbs.OpenFor(addr.Addr())
-		if err == nil {
-			err = device.Close()
-		}
+		err := tryDeviceOf(addr.Addr())
 		if errors.Is(err, fs.ErrNotExist) && l.config.meetsWithoutRDMA() {
 			err = fmt.Errorf("%w; %w", err, errHiddenDevice)
 		}
@@ -73,6 +70,35 @@ func (l *Listener) openManaged(addr netip.AddrPort) (err error) {
 	}
 	l.managed, l.addr = listener, listener.Addr()
 	return nil
+}
+
+// tryDeviceOf returns why the device that has addr cannot be opened, or nil.
+func tryDeviceOf(addr netip.Addr) error {
+	device, err := uverbs.OpenFor(addr)
+	if err != nil {
+		return err
+	}
+	return device.Close()
+}
+
+// explainRefusal looks closer if addr is that of another device than the one to which the listener is confined.
+func (l *Listener) explainRefusal(addr netip.Addr, refusal error) error {
+	own := l.config.device()
+	if own == nil || !errors.Is(refusal, uverbs.ErrInvalid) || !l.config.meetsWithoutRDMA() {
+		return refusal
+	}
+	if other, found := routing.DeviceWith(l.config.system(), addr); !found || other.Name == own.Name() {
+		return refusal
+	}
+	return explainOtherDevice(refusal, tryDeviceOf(addr))
+}
+
+// explainOtherDevice counts the address of a device without a provider, as many a management card is, as one without RDMA.
+func explainOtherDevice(refusal, opening error) error {
+	if errors.Is(opening, uverbs.ErrUnsupported) {
+		return opening
+	}
+	return fmt.Errorf("%w; %w", refusal, errHiddenDevice)
 }
 
 func (l *Listener) openTCP(addr netip.AddrPort) error {
