@@ -27,6 +27,7 @@ type File struct {
 
 	unwatch func() bool
 	discard func() error
+	syncDir func(dir string) error
 }
 
 // Create starts a file for path. If ctx ends, the partial file is removed at
@@ -39,7 +40,7 @@ func create(ctx context.Context, given string, openUnnamed func(dir string) (*os
 		return nil, fmt.Errorf("create %q: %w", given, err)
 	}
 	dir := filepath.Dir(path)
-	f := &File{path: path, hidden: filepath.Join(dir, ".pureverbs-cast-"+rand.Text())}
+	f := &File{path: path, hidden: filepath.Join(dir, ".pureverbs-cast-"+rand.Text()), syncDir: syncDir}
 	f.file, err = openUnnamed(dir)
 	f.unnamed = err == nil
 	if !f.unnamed {
@@ -119,6 +120,10 @@ func (f *File) Commit(permissions fs.FileMode) error {
 	}
 	if err := os.Rename(f.hidden, f.path); err != nil {
 		return errors.Join(err, f.removeHidden())
+	}
+	// Without this, a crash could bring the old file back after success was reported.
+	if err := f.syncDir(filepath.Dir(f.path)); err != nil {
+		return fmt.Errorf("%s is in place, but a crash could undo that: %w", f.path, err)
 	}
 	return nil
 }

@@ -32,6 +32,18 @@ func link(file *os.File, name string) error {
 	return os.NewSyscallError("linkat", unix.Linkat(unix.AT_FDCWD, procPath(file), unix.AT_FDCWD, name, unix.AT_SYMLINK_FOLLOW))
 }
 
+// syncDir does nothing where it cannot be asked for: the user may not read dir, or its file system has no such call.
+func syncDir(dir string) error {
+	file, err := os.Open(dir)
+	if err == nil {
+		err = errors.Join(file.Sync(), file.Close())
+	}
+	if errors.Is(err, fs.ErrPermission) || errors.Is(err, unix.EINVAL) || errors.Is(err, errors.ErrUnsupported) {
+		return nil
+	}
+	return err
+}
+
 func ownerOf(info fs.FileInfo) (uid, gid int) {
 	stat, _ := info.Sys().(*syscall.Stat_t)
 	return int(stat.Uid), int(stat.Gid)

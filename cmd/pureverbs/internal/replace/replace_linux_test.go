@@ -91,6 +91,20 @@ func TestModeIsKept(t *testing.T) {
 	})
 }
 
+func TestCommitWaitsForTheNameToBeOnDisk(t *testing.T) {
+	bothWays(t, func(t *testing.T, start starter) {
+		file, err := start(t.Context(), "copy")
+		expect.OK(t, err)
+		file.syncDir = func(dir string) error {
+			_, err := os.Stat(filepath.Join(dir, "copy"))
+			expect.OK(t, err)
+			return unix.EIO
+		}
+		expect.Error(t, file.Commit(0o600), unix.EIO, "a crash could undo")
+		expect.OK(t, file.Close())
+	})
+}
+
 func TestNothingIsLeftBehind(t *testing.T) {
 	bothWays(t, func(t *testing.T, start starter) {
 		ctx, cancel := context.WithCancel(t.Context())

@@ -14,6 +14,8 @@ func openUnnamed(string) (*os.File, error) { return nil, errors.ErrUnsupported }
 
 func link(*os.File, string) error { return errors.ErrUnsupported }
 
+func syncDir(string) error { return nil }
+
 func (*File) takeOwner(fs.FileInfo) error { return nil }
 
 func copyAttributes(*os.File, string) error { return nil }
