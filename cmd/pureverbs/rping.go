@@ -17,6 +17,7 @@ import (
 
 	"github.com/pureverbs/pureverbs/cm"
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
+	"github.com/pureverbs/pureverbs/internal/routing"
 )
 
 const (
@@ -106,14 +107,32 @@ func (r *rping) run(ctx context.Context) error {
 	if r.server {
 		return r.listen(ctx, addr)
 	}
+	target, err := routing.LookUp(ctx, addr)
+	if err != nil {
+		return err
+	}
 	client := rendezvous.Client{Address: addr, Wait: r.serverWait, Notices: r.stderr}
-	return client.Retry(ctx, func() error {
-		conn, err := r.resolve(ctx, addr)
-		if err != nil {
+	return client.Retry(ctx, func() error { return r.pingFirst(ctx, target.Addrs) }, func(err error) bool { return errors.Is(err, syscall.ECONNREFUSED) })
+}
+
+// pingFirst pings the first of a name's addresses that connects, since a server may listen on only one.
+func (r *rping) pingFirst(ctx context.Context, addrs []netip.Addr) error {
+	var errs []error
+	for _, addr := range addrs {
+		connected := false
+		conn, err := r.resolve(ctx, netip.AddrPortFrom(addr, r.port).String())
+		if err == nil {
+			err = r.converse(ctx, conn, conn.Connect, func(s *rpingSession, ctx context.Context) error {
+				connected = true
+				return s.ping(ctx)
+			})
+		}
+		if connected || ctx.Err() != nil {
 			return err
 		}
-		return r.converse(ctx, conn, conn.Connect, (*rpingSession).ping)
-	}, func(err error) bool { return errors.Is(err, syscall.ECONNREFUSED) })
+		errs = append(errs, err)
+	}
+	return errors.Join(errs...)
 }
 
 // resolve tries each address of the source, since only some are of the server's IP version.

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net/netip"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -55,6 +56,17 @@ func TestRping(t *testing.T) {
 	if stdout.String() != want || served != strings.ReplaceAll(want, "ping data", "server ping data") {
 		t.Errorf("the client printed:\n%sand the server:\n%s", &stdout, served)
 	}
+}
+
+func TestRpingTriesEachAddressOfAName(t *testing.T) {
+	ctx := testbed.Context(t)
+	client, wait := startRpingServer(ctx, t, false)
+	own, _, err := client.config.Device.Source(0, uverbs.GID{}, netip.Addr{})
+	expect.OK(t, err)
+	expect.Error(t, client.pingFirst(ctx, []netip.Addr{own.Addr}), syscall.ECONNREFUSED)
+	expect.OK(t, client.pingFirst(ctx, []netip.Addr{own.Addr, netip.MustParseAddr(client.host)}))
+	_, err = wait()
+	expect.OK(t, err)
 }
 
 func TestRpingPersistentServerOutlivesABadClient(t *testing.T) {
