@@ -1,4 +1,4 @@
-// Package numa runs code on the processors and memory of one NUMA node.
+// Package numa runs code on the processors and memory of one NUMA node, and tells where memory and PCI devices are.
 package numa
 
 import (
