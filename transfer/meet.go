@@ -1,0 +1,128 @@
+package transfer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"github.com/pureverbs/pureverbs/internal/fault"
+)
+
+// Serve takes control connections from l, which may be a TLS listener, until the caller closes l or the engine.
+// It then returns an error that matches net.ErrClosed or uverbs.ErrClosed. Like http.Serve, it closes l.
+// The peers stay connected, and show themselves in notifications and to Config.Authorize.
+func (e *Engine) Serve(l net.Listener) error {
+	defer l.Close()
+	defer context.AfterFunc(e.ctx, func() { _ = l.Close() })() // Accept reports it
+	for {
+		conn, err := l.Accept()
+		var transient interface{ Temporary() bool }
+		switch {
+		case err == nil:
+			if _, err := e.newPeer(conn); err != nil {
+				e.config.Logger.Warn("transfer turns a peer away", "peer", conn.RemoteAddr(), "error", err)
+			}
+		case e.ctx.Err() != nil:
+			return errEngineClosed
+		case errors.As(err, &transient) && transient.Temporary(): // as for want of descriptors, which others will give back
+			e.config.Logger.Warn("transfer cannot accept a peer", "error", err)
+			time.Sleep(firstPause)
+		default:
+			return fmt.Errorf("transfer: serve: %w", err)
+		}
+	}
+}
+
+// Dial connects to an engine that serves the TCP address, which need not be on an RDMA network.
+// It returns once one rail has carried traffic. The others join as they are proven.
+func (e *Engine) Dial(ctx context.Context, address string) (*Peer, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("transfer: %w", err)
+	}
+	return e.Attach(ctx, conn)
+}
+
+// Attach is Dial over a connection that the caller has made, such as one with TLS. The other side
+// calls Serve or Attach. The connection needs working deadlines. The engine takes it over, and closes it.
+func (e *Engine) Attach(ctx context.Context, conn net.Conn) (*Peer, error) {
+	p, err := e.newPeer(conn)
+	if err == nil {
+		if err = p.awaitRail(ctx); err == nil {
+			return p, nil
+		}
+		p.end(err)
+		<-p.done
+	}
+	return nil, fmt.Errorf("transfer: connect to %v: %w", conn.RemoteAddr(), err)
+}
+
+func (p *Peer) awaitRail(ctx context.Context) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.wantRails()
+	for len(p.up) == 0 {
+		switch {
+		case p.err != nil:
+			return p.withRails(p.err)
+		case p.stranded():
+			return p.withRails(ErrNoRail)
+		}
+		if err := p.railsChanged.Park(ctx, nil, &p.mu); err != nil {
+			return p.withRails(err)
+		}
+	}
+	return nil
+}
+
+// newPeer closes conn if it fails.
+func (e *Engine) newPeer(conn net.Conn) (*Peer, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	var refusal error
+	if most := e.config.MaxPeers; len(e.peers)+e.lingering >= most {
+		refusal = fault.ExceededAs(ErrRefused, "MaxPeers", most+1, most, "the engine has its MaxPeers of %d, counting those whose notifications it has not collected", most)
+	}
+	if e.ctx.Err() != nil {
+		refusal = errEngineClosed
+	}
+	if refusal != nil {
+		e.turnAway(conn, refusal)
+		return nil, refusal
+	}
+	p := &Peer{
+		engine: e, conn: conn, done: make(chan struct{}), replan: make(chan struct{}, 1),
+		opening: make(chan struct{}, maxSegmentCalls), revoking: make(chan struct{}, maxSegmentCalls),
+		calls: map[uint32]answer{}, inbound: map[uint32]*inbound{}, opened: map[uint64]*RemoteSegment{}, granted: map[uint64]*Segment{},
+	}
+	p.ctx, p.cancel = context.WithCancelCause(context.Background())
+	p.out.filled, p.out.frames = make(chan struct{}, 1), preamble()
+	p.out.send(kindPorts, e.describePorts())
+	e.peers[p] = struct{}{}
+	go p.run()
+	return p, nil
+}
+
+// turnAway tells a peer why, unless too many are being told already. mu is held.
+func (e *Engine) turnAway(conn net.Conn, reason error) {
+	const mostAtOnce = 64
+	if e.turningAway >= mostAtOnce {
+		_ = conn.Close() // reason matters more
+		return
+	}
+	e.turningAway++
+	go func() {
+		body := encode(&goodbyeMessage{idle: true, reason: reason.Error()})
+		// Closing with unread data would reset the connection, and could take the reason with it. Errors have nobody to go to.
+		_ = conn.SetDeadline(time.Now().Add(lingerTime))
+		_, _ = conn.Write(append(appendHeader(preamble(), kindGoodbye, 0, len(body)), body...))
+		_, _ = io.Copy(io.Discard, conn)
+		_ = conn.Close()
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.turningAway--
+	}()
+}
