@@ -28,6 +28,8 @@ func newBenchCommand() *cobra.Command {
 		cmd.AddCommand(newBenchTestCommand(test))
 		names = append(names, test.String())
 	}
+	cmd.AddCommand(newBenchTransferCommand())
+	names = append(names, "transfer")
 	// The flags belong to the tests, so a misspelt test would otherwise show as an unknown flag.
 	cmd.SetFlagErrorFunc(func(cmd *cobra.Command, _ error) error {
 		if args := cmd.Flags().Args(); len(args) > 0 {

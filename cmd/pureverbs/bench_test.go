@@ -59,6 +59,8 @@ func TestBenchRefusals(t *testing.T) {
 		"send_bw --loopback localhost":      "takes no HOST",
 		"WRITE_BW --loopback":               `unknown test "WRITE_BW"; choose one of send_bw, write_bw`,
 		"--loopback write_bw":               "name the test before its flags",
+		"transfer -s 1G -n 1000":            "must take from 1 to",
+		"transfer --loopback localhost":     "takes no HOST",
 		"write_bandwidth":                   "unknown command",
 	} {
 		got := execute(t.Context(), strings.Fields("bench "+line)...)

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/perftest"
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/railbench"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -22,10 +23,11 @@ const interfaceRecord = "testdata/interface.txt"
 
 // jsonOutputs has what each subcommand gives to writeJSON.
 var jsonOutputs = map[string]reflect.Type{
-	"bench TEST": reflect.TypeFor[perftest.Report](),
-	"devices":    reflect.TypeFor[[]listedDevice](),
-	"doctor":     reflect.TypeFor[reportJSON](),
-	"topo":       reflect.TypeFor[topology](),
+	"bench TEST":     reflect.TypeFor[perftest.Report](),
+	"bench transfer": reflect.TypeFor[railbench.Report](),
+	"devices":        reflect.TypeFor[[]listedDevice](),
+	"doctor":         reflect.TypeFor[reportJSON](),
+	"topo":           reflect.TypeFor[topology](),
 }
 
 func TestInterfaceIsAsRecorded(t *testing.T) {
@@ -56,7 +58,7 @@ func describeCommand(t *testing.T, cmd *cobra.Command) (lines []string) {
 	for _, name := range append([]string{cmd.Use}, cmd.Aliases...) {
 		lines = append(lines, "command "+strings.TrimSuffix(path, cmd.Name())+name)
 	}
-	if strings.HasPrefix(path, "bench ") {
+	if strings.HasPrefix(path, "bench ") && path != "bench transfer" {
 		path = "bench TEST" // one function gives all their flags
 	}
 	for _, flag := range collect(cmd.Flags().VisitAll) {
