@@ -90,7 +90,7 @@ var otherCalls = []row{
 }
 
 // callRows are the rows of the packages above the verbs.
-var callRows = slices.Concat(mainCalls, otherCalls, late(mainCalls))
+var callRows = slices.Concat(mainCalls, otherCalls, late(mainCalls), mainTransfers, otherTransfers, late(mainTransfers))
 
 func late(rows []row) []row {
 	rows = slices.Clone(rows)

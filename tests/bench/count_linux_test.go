@@ -42,6 +42,8 @@ func newSide(t testing.TB, node *testbed.Node, r row, p *plan) side {
 		return newMessageSide(t, node, p, r.layer == pooledMessageLayer)
 	case heapLayer:
 		return newHeapSide(t, node, p)
+	case transferLayer:
+		return newTransferSide(t, node, p.first().op, r.traffic)
 	case heapBarrierLayer:
 		return newBarrierSide(t, p, newHeaps(t, node))
 	case groupBarrierLayer:

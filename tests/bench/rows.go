@@ -15,6 +15,7 @@ type row struct {
 	goal  float64 // for the ratio of our instructions to the peer's
 	// callers is the number of goroutines that share the calls, if there are several. The peer always has one thread.
 	callers int
+	traffic traffic // our side's, in the transferLayer
 }
 
 // concurrent reports whether our side has several goroutines.
@@ -37,6 +38,7 @@ const (
 	heapLayer
 	heapBarrierLayer
 	groupBarrierLayer
+	transferLayer
 )
 
 // A load is some requests, which repeat in turn, and the queues that carry them.

@@ -47,6 +47,7 @@ var families = []struct{ label, pattern string }{
 	{"`socket`, messages", `^socket message`},
 	{"A barrier of two, against one message", `Barrier`},
 	{"`shmem`, puts and gets", `^shmem `},
+	{"`transfer`, each block of a batch", `^transfer `},
 }
 
 func callsHeadline(record counts.Record) (table, error) {

@@ -80,8 +80,8 @@ func TestCalls(t *testing.T) {
 	if !strings.Contains(summary.String(), "one caller | libibverbs | 1.50 to 2.00 |") {
 		t.Errorf("the summary lacks the range of qp:\n%v", summary)
 	}
-	_, err = callsHeadline(counts.Record{{Name: "transfer Write"}})
-	expect.Text(t, err, "transfer Write")
+	_, err = callsHeadline(counts.Record{{Name: "unknown Write"}})
+	expect.Text(t, err, "unknown Write")
 }
 
 func TestBenchmarks(t *testing.T) {

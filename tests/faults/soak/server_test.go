@@ -24,6 +24,7 @@ const (
 	streamService
 	messageService
 	groupService
+	transferService
 	services
 )
 
@@ -58,7 +59,7 @@ func startServer(t *testing.T, node *testbed.Node, port int) *server {
 	expect.OK(t, err)
 	invitations, err := qp.Listen(at(node, port+groupService), qp.Config{Domain: domain})
 	expect.OK(t, err)
-	s.listeners = []io.Closer{operations, streams, messages, invitations, domain}
+	s.listeners = []io.Closer{operations, streams, messages, invitations, domain, s.serveTransfers(t, port+transferService)}
 
 	serve(s, func() (*qp.Conn, error) { return operations.Accept(ctx) }, func(c *qp.Conn) { s.answerOperations(ctx, c) })
 	serve(s, streams.Accept, func(c net.Conn) { _, _ = io.Copy(c, c) })

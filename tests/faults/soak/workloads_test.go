@@ -29,7 +29,7 @@ type workload struct {
 	run  func(context.Context, *session) error
 }
 
-var workloads = []workload{{"qp", qpSession}, {"stream", streamSession}, {"messages", messageSession}, {"group", groupSession}}
+var workloads = []workload{{"qp", qpSession}, {"stream", streamSession}, {"messages", messageSession}, {"group", groupSession}, {"transfer", transferSession}}
 
 func checksum(data []byte) []byte {
 	return binary.BigEndian.AppendUint32(nil, crc32.ChecksumIEEE(data))
