@@ -10,7 +10,7 @@ import (
 func TestPeerAsPeopleTypeIt(t *testing.T) {
 	for text, want := range map[string]string{
 		"10.0.0.1\r": "10.0.0.1", "10.0.0.1:7471": "10.0.0.1", "[FD00::1]": "FD00::1", "[fe80::1%eth0]:80": "fe80::1%eth0",
-		"fd00::1": "fd00::1", "node7": "node7", " node7.example.org:7471": "node7.example.org",
+		"fd00::1": "fd00::1", "node7": "node7", "\tnode7.example.org:7471": "node7.example.org",
 	} {
 		if got, err := parsePeer([]string{text}); err != nil || got != want {
 			t.Errorf("%q gives %v, %v", text, got, err)
