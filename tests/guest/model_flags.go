@@ -20,6 +20,7 @@ func (r *request) addModelFlags(flags *flag.FlagSet) {
 	flags.IntVar(&r.cards, "cards", 0, "the `number` of cards: 1, the default, or 2 of mlx5; 1 to 4 of efa, which has 2 by default")
 	flags.IntVar(&c.Model.UARs, "uars", 0, "mlx5: limit each card to this `number` of UARs, the kernel's included")
 	flags.BoolVar(&c.Model.NoBlueFlame, "no-blueflame", false, "mlx5: a device without BlueFlame")
+	flags.BoolVar(&c.Model.NoDC, "no-dc", false, "mlx5: a device without the DC transport")
 	flags.BoolVar(&c.Model.Delay, "delay", false, "mlx5: execute each request 1 ms after its doorbell")
 	flags.BoolVar(&r.lockstep, "lockstep", false, "mlx5, efa: hold the guest while the device works; implied by --count-instructions")
 	flags.BoolVar(&c.Model.UAR4K, "uar-4k", false, "mlx5: a device that claims 4 KiB UARs")

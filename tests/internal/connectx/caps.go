@@ -43,6 +43,7 @@ func capabilities(options Options) map[uint64][]byte {
 	return map[uint64][]byte{
 		capGeneral: ifc.Values{
 			ifc.CmdHCACapBF:               bit(!options.NoBlueFlame),
+			ifc.CmdHCACapDCT:              bit(!options.NoDC),
 			ifc.CmdHCACapPg:               bit(options.DMABuf),
 			ifc.CmdHCACapUAR4K:            bit(options.UAR4K),
 			ifc.CmdHCACapNumOfUARsPerPage: bit(options.UAR4K),
@@ -51,6 +52,7 @@ func capabilities(options Options) map[uint64][]byte {
 			ifc.AtomicCapsSupportedAtomicReq8BEndiannessMode1: 1, // host order
 			ifc.AtomicCapsAtomicOperations:                    3, // compare and swap, fetch and add
 			ifc.AtomicCapsAtomicSizeQP:                        8,
+			ifc.AtomicCapsAtomicSizeDC:                        8,
 		}),
 		capRoCE: page(ifc.Values{
 			ifc.RoCECapL3Type: 7, ifc.RoCECapRoCEVersion: 5, ifc.RoCECapRoCEAddressTableSize: gidTableSize,
@@ -80,6 +82,7 @@ var verbsCaps = ifc.Values{
 	ifc.CmdHCACapLogMaxEQ: 6, ifc.CmdHCACapLogMaxEQSz: logMaxEntries,
 	ifc.CmdHCACapLogMaxPD: logMaxObjects, ifc.CmdHCACapLogMaxMsg: logMaxMessage,
 	ifc.CmdHCACapLogMaxRaReqQP: 4, ifc.CmdHCACapLogMaxRaResQP: 4, ifc.CmdHCACapLocalCAAckDelay: 16,
+	ifc.CmdHCACapLogMaxRaReqDC: 4, ifc.CmdHCACapLogMaxRaResDC: 4, ifc.CmdHCACapMaxWQESzSQDC: 1024,
 	ifc.CmdHCACapMaxWQESzSQ: 1024, ifc.CmdHCACapMaxWQESzRQ: maxReceiveWQE,
 	ifc.CmdHCACapLogMaxMCG: logMaxObjects, ifc.CmdHCACapMaxQPMCG: maxGroupMembers, ifc.CmdHCACapBlockLbMc: 1,
 

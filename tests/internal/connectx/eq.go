@@ -15,6 +15,7 @@ const (
 	eventAccessError    eventType = 0x11
 	eventLastWQE        eventType = 0x13
 	eventSRQLimit       eventType = 0x14
+	eventDrained        eventType = 0x1c // of a DC target
 )
 
 const (

@@ -40,6 +40,8 @@ var handlers = map[ifc.Opcode]handler{
 	ifc.OpCreateRMP: (*device).createSRQ, ifc.OpDestroyRMP: (*device).destroySRQ,
 	ifc.OpModifyRMP: (*device).armSRQ, ifc.OpQueryRMP: (*device).querySRQ,
 	ifc.OpCreateQP: (*device).createQP, ifc.OpDestroyQP: (*device).destroyQP, ifc.OpQueryQP: (*device).queryQP,
+	ifc.OpCreateDCT: (*device).createTarget, ifc.OpDestroyDCT: onTarget((*device).destroyTarget),
+	ifc.OpDrainDCT: onTarget((*device).drainTarget), ifc.OpQueryDCT: onTarget((*device).queryTarget),
 	ifc.OpCreateSQ: (*device).createEthernetSQ, ifc.OpDestroySQ: (*device).destroyQP,
 
 	// The kernel makes these XRC objects for itself, and never uses them.

@@ -19,6 +19,8 @@ type Options struct {
 	UARs int
 	// NoBlueFlame withdraws the capability, so that only plain doorbells are allowed.
 	NoBlueFlame bool
+	// NoDC withdraws the DC transport.
+	NoDC bool
 	// Delay starts with delayed execution on: a send request runs, and its
 	// buffers are read, a millisecond after its doorbell.
 	Delay bool

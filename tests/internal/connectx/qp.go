@@ -15,6 +15,8 @@ const (
 	serviceRC       service = 0
 	serviceUC       service = 1
 	serviceUD       service = 2
+	serviceDCI      service = 5
+	serviceDCT      service = 6 // made by a command of its own
 	serviceSMI      service = 7 // made on every InfiniBand port, and never used here
 	serviceGSI      service = 8
 	serviceUMR      service = 12    // the kernel's, for registering memory
@@ -34,6 +36,7 @@ type qp struct {
 	buffer              // the receive queue, then the send queue
 	card                *device
 	context             []byte
+	target              []byte // the context of a DC target, from which the other is derived
 	service             service
 	number, uar, record uint64
 
@@ -56,6 +59,9 @@ type progress struct {
 
 func (q *qp) get(f ifc.Field) uint64 { return f.Get(q.context) }
 
+// newContext returns an empty QP context.
+func newContext() []byte { return ifc.CreateQPInQPC.Bytes(make([]byte, pageSize)) }
+
 func (d *device) createQP(c *command) status {
 	q := &qp{context: slices.Clone(ifc.CreateQPInQPC.Bytes(c.in))}
 	q.service, q.uar, q.record = service(q.get(ifc.QPCSt)), q.get(ifc.QPCUARPage), q.get(ifc.QPCDbrAddr)
@@ -67,7 +73,7 @@ func (d *device) createQP(c *command) status {
 		q.sendSize = 1 << q.get(ifc.QPCLogSQSize)
 	}
 	switch {
-	case !q.service.connected() && !q.service.datagram() && q.service != serviceUMR:
+	case !q.service.connected() && !q.service.datagram() && q.service != serviceUMR && q.service != serviceDCI:
 	case q.receiveStride > maxReceiveWQE || q.get(ifc.QPCWQSignature) != 0:
 	case q.sendSize > 0 && q.receiveSize*q.receiveStride%blockSize != 0:
 	default:
@@ -83,7 +89,7 @@ func (d *device) createEthernetSQ(c *command) status {
 		sendSize: 1 << ifc.SQCWQLogWQSz.Get(sqc),
 		context: ifc.Values{
 			ifc.QPCCQNSnd: ifc.SQCCQN.Get(sqc), ifc.QPCUserIndex: ifc.SQCUserIndex.Get(sqc),
-		}.Fill(make([]byte, len(ifc.CreateQPInQPC.Bytes(c.in)))),
+		}.Fill(newContext()),
 	}
 	q.setState(stateReadyToSend)
 	return d.installQP(q, c, c.addresses(ifc.CreateSQInCtxWQPAs), ifc.SQCWQLogWQPgSz.Get(sqc), ifc.SQCWQPageOffset.Get(sqc))

@@ -62,7 +62,7 @@ var optionalFields = map[int]ifc.Field{
 func (d *device) modifyQP(c *command, t transition) status {
 	q := d.qps[c.object()]
 	switch {
-	case q == nil:
+	case q == nil || q.service == serviceDCT:
 		return statusBadResource
 	case t.to == stateReset:
 		d.reset(q)
@@ -75,9 +75,8 @@ func (d *device) modifyQP(c *command, t transition) status {
 	}
 	// Every transition's command has the layout of the first.
 	context, mask := ifc.Rst2InitQPInQPC.Bytes(c.in), ifc.Rst2InitQPInOptParamMask.Get(c.in)
-	if t.to == stateReadyToReceive && q.service.connected() {
-		const mtu256, mtu4096 = 1, 5
-		if mtu := ifc.QPCMTU.Get(context); mtu < mtu256 || mtu > mtu4096 {
+	if t.to == stateReadyToReceive && (q.service.connected() || q.service == serviceDCI) {
+		if !validMTU(ifc.QPCMTU.Get(context)) {
 			return statusBadParam
 		}
 		partition := q.get(ifc.QPCPrimaryAddressPathPkeyIndex) // changes only if the mask says so
@@ -85,7 +84,10 @@ func (d *device) modifyQP(c *command, t transition) status {
 		ifc.QPCPrimaryAddressPathPkeyIndex.Set(q.context, partition)
 	}
 	for _, f := range t.fields {
-		f.Set(q.context, f.Get(context))
+		// The driver names an initiator's CQs only when it creates it.
+		if q.service != serviceDCI || f != ifc.QPCCQNSnd && f != ifc.QPCCQNRcv {
+			f.Set(q.context, f.Get(context))
+		}
 	}
 	for i, f := range optionalFields {
 		if mask>>i&1 != 0 {
@@ -99,6 +101,11 @@ func (d *device) modifyQP(c *command, t transition) status {
 	return statusOK
 }
 
+func validMTU(code uint64) bool {
+	const mtu256, mtu4096 = 1, 5
+	return code >= mtu256 && code <= mtu4096
+}
+
 func (d *device) reset(q *qp) {
 	cancel(&q.timer)
 	delete(d.flushing, q)
@@ -106,9 +113,9 @@ func (d *device) reset(q *qp) {
 	q.setState(stateReset)
 }
 
-// fail moves a QP to the error state, and flushes both its queues.
+// fail moves a QP to the error state, and flushes both its queues. A DC target has no such state.
 func (d *device) fail(q *qp) {
-	if q.state() == stateError {
+	if q.state() == stateError || q.service == serviceDCT {
 		return
 	}
 	q.setState(stateError)

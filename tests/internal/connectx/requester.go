@@ -96,6 +96,8 @@ func (d *device) attempt(q *qp, r *request) outcome {
 		return outcome{syndrome: localLength}
 	case q.service.datagram():
 		return d.sendDatagram(q, w, local)
+	case q.service == serviceDCI:
+		return d.sendToTarget(q, w, local)
 	}
 	o := d.sendConnected(q, w, local)
 	if q.service == serviceUC {

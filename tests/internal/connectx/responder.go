@@ -6,8 +6,7 @@ const atomicSize = 8
 
 // sendConnected carries a request of an RC or UC QP to its peer, and the response back.
 func (d *device) sendConnected(q *qp, w wqe, local scatter) outcome {
-	size, mtu := local.size(), uint64(128)<<q.get(ifc.QPCMTU)
-	packets := max(1, (size+mtu-1)/mtu)
+	size, packets := local.size(), q.packetsFor(local.size())
 	o := outcome{syndrome: retryExceeded}
 	p, canSend := q.packet()
 	if !canSend {
@@ -26,6 +25,11 @@ func (d *device) sendConnected(q *qp, w wqe, local scatter) outcome {
 		ifc.QPCNextRcvPSN.Set(peer.context, q.get(ifc.QPCNextSendPSN))
 	}
 	return o
+}
+
+func (q *qp) packetsFor(size uint64) uint64 {
+	mtu := uint64(128) << q.get(ifc.QPCMTU)
+	return max(1, (size+mtu-1)/mtu)
 }
 
 // peerOf returns the QP that accepts q's next packet, or nil.
@@ -57,7 +61,7 @@ func (d *device) respond(q, peer *qp, m message) outcome {
 		d.raise(eventEstablished, peer.number)
 	}
 	o := outcome{size: local.size(), rnrDelay: rnrDelay(peer.get(ifc.QPCMinRNRNak))}
-	if dataOffset(q.service, w.opcode()) >= remoteEnd {
+	if dataOffset(serviceRC, w.opcode()) >= remoteEnd {
 		if m.target, o.syndrome = d.remoteMemory(peer, w, o.size); o.syndrome != success {
 			return o
 		}

@@ -88,6 +88,10 @@ func dataOffset(s service, opcode byte) int {
 	switch {
 	case opcode == opNop:
 		return segmentSize
+	case s == serviceDCI:
+		if asRC := dataOffset(serviceRC, opcode); asRC != 0 && opcode != opUMR {
+			return vectorSize + asRC
+		}
 	case opcode == opUMR && !s.datagram():
 		return umrTable
 	case sends && s.datagram():
@@ -117,7 +121,7 @@ func (d *device) checkWQE(q *qp, index uint16, w wqe) string {
 		return "its size is zero"
 	case q.service == serviceEthernet:
 		return ""
-	case w[0] != 0 || w[7] != byte(w.segments()) || !zero(w[8:flagsOffset]) || w[flagsOffset]&flagsReserved != 0:
+	case w[0] != 0 || w[7] != byte(w.segments()) || !zero(w[8:q.reservedEnd()]) || w[flagsOffset]&flagsReserved != 0:
 		return "reserved bits of the control segment are set"
 	case w[flagsOffset]>>fenceShift > lastFenceMode:
 		return "the fence mode is reserved"
@@ -129,10 +133,13 @@ func (d *device) checkWQE(q *qp, index uint16, w wqe) string {
 		return ""
 	case w.opcode() == opUMR:
 		return checkUMR(w)
-	case data == vectorEnd:
+	case data >= vectorEnd:
 		if flaw := d.checkVector(w); flaw != "" {
 			return flaw
 		}
+		w, data = w.withoutVector(), data-vectorSize
+	}
+	switch {
 	case data >= remoteEnd && !zero(w[remoteReserved:remoteEnd]):
 		return "reserved bits of the remote address segment are set"
 	case w.atomic() && len(w) != data+segmentSize:

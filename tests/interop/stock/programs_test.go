@@ -21,6 +21,9 @@ func TestPairsOverTCP(t *testing.T) {
 		{"write", "ib_write_bw -F -x 3 -n 200"},
 		{"read", "ib_read_bw -F -x 3 -n 200"},
 		{"send", "ib_send_bw -F -x 3 -n 200"},
+		{"dc-write", "ib_write_bw -c DC -F -x 3 -n 200"},
+		{"dc-read", "ib_read_lat -c DC -F -x 3 -n 50"},
+		{"dc-send", "ib_send_bw -c DC -F -x 3 -n 200"},
 		{"compare-swap", "ib_atomic_lat -F -x 3 -n 50 -A CMP_AND_SWAP"},
 	} {
 		t.Run(pair[0], func(t *testing.T) { runPair(t, pair[1], pair[1]+" 10.78.0.1", tcpListens) })
@@ -40,6 +43,7 @@ func TestPairsOverTheConnectionManager(t *testing.T) {
 
 func TestExact(t *testing.T) {
 	t.Run("plain", func(t *testing.T) { run(t, "exact 1000") })
+	t.Run("dc", func(t *testing.T) { run(t, "dc_exact 400") })
 	t.Run("wide-cqe", func(t *testing.T) { run(t, "env MLX5_CQE_SIZE=128 exact 300") })
 	t.Run("plain-doorbells", func(t *testing.T) { run(t, "env MLX5_SHUT_UP_BF=1 exact 300") })
 	t.Run("delayed", func(t *testing.T) {

@@ -9,6 +9,7 @@ const (
 	AccessRegisterOutRegisterData                      Field  = 0x80<<32 | 0     // access_register_out.register_data
 	AtomicCapsAtomicOperations                         Field  = 0x90<<32 | 16    // atomic_caps.atomic_operations
 	AtomicCapsAtomicReq8BEndiannessMode                Field  = 0x40<<32 | 2     // atomic_caps.atomic_req_8B_endianness_mode
+	AtomicCapsAtomicSizeDC                             Field  = 0xd0<<32 | 16    // atomic_caps.atomic_size_dc
 	AtomicCapsAtomicSizeQP                             Field  = 0xb0<<32 | 16    // atomic_caps.atomic_size_qp
 	AtomicCapsSupportedAtomicReq8BEndiannessMode1      Field  = 0x46<<32 | 1     // atomic_caps.supported_atomic_req_8B_endianness_mode_1
 	AttachToMCGInMulticastGID                          Field  = 0x80<<32 | 128   // attach_to_mcg_in.multicast_gid
@@ -26,6 +27,7 @@ const (
 	CmdHCACapCQEVersion                                Field  = 0x1fc<<32 | 4    // cmd_hca_cap.cqe_version
 	CmdHCACapCQModeration                              Field  = 0x222<<32 | 1    // cmd_hca_cap.cq_moderation
 	CmdHCACapCQResize                                  Field  = 0x221<<32 | 1    // cmd_hca_cap.cq_resize
+	CmdHCACapDCT                                       Field  = 0x21a<<32 | 1    // cmd_hca_cap.dct
 	CmdHCACapDeviceFrequencyKHz                        Field  = 0x4e0<<32 | 32   // cmd_hca_cap.device_frequency_khz
 	CmdHCACapDeviceFrequencyMHz                        Field  = 0x4c0<<32 | 32   // cmd_hca_cap.device_frequency_mhz
 	CmdHCACapEnhancedErrorQCounters                    Field  = 0x1b1<<32 | 1    // cmd_hca_cap.enhanced_error_q_counters
@@ -52,7 +54,9 @@ const (
 	CmdHCACapLogMaxRQ                                  Field  = 0x363<<32 | 5    // cmd_hca_cap.log_max_rq
 	CmdHCACapLogMaxRQT                                 Field  = 0x38b<<32 | 5    // cmd_hca_cap.log_max_rqt
 	CmdHCACapLogMaxRQTSize                             Field  = 0x393<<32 | 5    // cmd_hca_cap.log_max_rqt_size
+	CmdHCACapLogMaxRaReqDC                             Field  = 0x12a<<32 | 6    // cmd_hca_cap.log_max_ra_req_dc
 	CmdHCACapLogMaxRaReqQP                             Field  = 0x14a<<32 | 6    // cmd_hca_cap.log_max_ra_req_qp
+	CmdHCACapLogMaxRaResDC                             Field  = 0x13a<<32 | 6    // cmd_hca_cap.log_max_ra_res_dc
 	CmdHCACapLogMaxRaResQP                             Field  = 0x15a<<32 | 6    // cmd_hca_cap.log_max_ra_res_qp
 	CmdHCACapLogMaxSQ                                  Field  = 0x36b<<32 | 5    // cmd_hca_cap.log_max_sq
 	CmdHCACapLogMaxSRQ                                 Field  = 0xab<<32 | 5     // cmd_hca_cap.log_max_srq
@@ -68,6 +72,7 @@ const (
 	CmdHCACapMaxQPMCG                                  Field  = 0x2e7<<32 | 25   // cmd_hca_cap.max_qp_mcg
 	CmdHCACapMaxWQESzRQ                                Field  = 0x2b0<<32 | 16   // cmd_hca_cap.max_wqe_sz_rq
 	CmdHCACapMaxWQESzSQ                                Field  = 0x290<<32 | 16   // cmd_hca_cap.max_wqe_sz_sq
+	CmdHCACapMaxWQESzSQDC                              Field  = 0x2d0<<32 | 16   // cmd_hca_cap.max_wqe_sz_sq_dc
 	CmdHCACapNICFlowTable                              Field  = 0x1a6<<32 | 1    // cmd_hca_cap.nic_flow_table
 	CmdHCACapNumOfUARsPerPage                          Field  = 0x520<<32 | 32   // cmd_hca_cap.num_of_uars_per_page
 	CmdHCACapNumPorts                                  Field  = 0x1b8<<32 | 8    // cmd_hca_cap.num_ports
@@ -96,6 +101,7 @@ const (
 	CreateCQInCQContextLogCQSize                       Field  = 0xe3<<32 | 5     // create_cq_in.cq_context.log_cq_size
 	CreateCQInCQContextUARPage                         Field  = 0xe8<<32 | 24    // create_cq_in.cq_context.uar_page
 	CreateCQInPAs                                      Field  = 0x880<<32 | 0    // create_cq_in.pas
+	CreateDCTInDCTContextEntry                         Field  = 0x80<<32 | 512   // create_dct_in.dct_context_entry
 	CreateEQInEQContextEntry                           Field  = 0x80<<32 | 512   // create_eq_in.eq_context_entry
 	CreateEQInEQContextEntryIntr                       Field  = 0x134<<32 | 12   // create_eq_in.eq_context_entry.intr
 	CreateEQInEQContextEntryLogEQSize                  Field  = 0xe3<<32 | 5     // create_eq_in.eq_context_entry.log_eq_size
@@ -116,6 +122,20 @@ const (
 	CreateRMPInCtxWQPD                                 Field  = 0x2c8<<32 | 24   // create_rmp_in.ctx.wq.pd
 	CreateSQInCtx                                      Field  = 0x100<<32 | 1920 // create_sq_in.ctx
 	CreateSQInCtxWQPAs                                 Field  = 0x880<<32 | 0    // create_sq_in.ctx.wq.pas
+	DCTCCQN                                            Field  = 0x48<<32 | 24    // dctc.cqn
+	DCTCCounterSetID                                   Field  = 0x60<<32 | 8     // dctc.counter_set_id
+	DCTCDCAccessKey                                    Field  = 0x100<<32 | 64   // dctc.dc_access_key
+	DCTCDCAccessKeyViolationCount                      Field  = 0x180<<32 | 32   // dctc.dc_access_key_violation_count
+	DCTCMTU                                            Field  = 0x145<<32 | 3    // dctc.mtu
+	DCTCMinRNRNak                                      Field  = 0x93<<32 | 5     // dctc.min_rnr_nak
+	DCTCMyAddrIndex                                    Field  = 0x168<<32 | 8    // dctc.my_addr_index
+	DCTCPD                                             Field  = 0xc8<<32 | 24    // dctc.pd
+	DCTCPkeyIndex                                      Field  = 0x150<<32 | 16   // dctc.pkey_index
+	DCTCRae                                            Field  = 0x6e<<32 | 1     // dctc.rae
+	DCTCRre                                            Field  = 0x6c<<32 | 1     // dctc.rre
+	DCTCRwe                                            Field  = 0x6d<<32 | 1     // dctc.rwe
+	DCTCSRQNXRQN                                       Field  = 0xa8<<32 | 24    // dctc.srqn_xrqn
+	DCTCUserIndex                                      Field  = 0x28<<32 | 24    // dctc.user_index
 	DestroyQPInQPN                                     Field  = 0x48<<32 | 24    // destroy_qp_in.qpn
 	DetachFromMCGInMulticastGID                        Field  = 0x80<<32 | 128   // detach_from_mcg_in.multicast_gid
 	EQCIntr                                            Field  = 0xb4<<32 | 12    // eqc.intr
@@ -194,6 +214,7 @@ const (
 	OpAllocXRCD                                        Opcode = 0x80e            // MLX5_CMD_OP_ALLOC_XRCD
 	OpAttachToMCG                                      Opcode = 0x806            // MLX5_CMD_OP_ATTACH_TO_MCG
 	OpCreateCQ                                         Opcode = 0x400            // MLX5_CMD_OP_CREATE_CQ
+	OpCreateDCT                                        Opcode = 0x710            // MLX5_CMD_OP_CREATE_DCT
 	OpCreateEQ                                         Opcode = 0x301            // MLX5_CMD_OP_CREATE_EQ
 	OpCreateFlowGroup                                  Opcode = 0x933            // MLX5_CMD_OP_CREATE_FLOW_GROUP
 	OpCreateFlowTable                                  Opcode = 0x930            // MLX5_CMD_OP_CREATE_FLOW_TABLE
@@ -213,6 +234,7 @@ const (
 	OpDeallocXRCD                                      Opcode = 0x80f            // MLX5_CMD_OP_DEALLOC_XRCD
 	OpDeleteFlowTableEntry                             Opcode = 0x938            // MLX5_CMD_OP_DELETE_FLOW_TABLE_ENTRY
 	OpDestroyCQ                                        Opcode = 0x401            // MLX5_CMD_OP_DESTROY_CQ
+	OpDestroyDCT                                       Opcode = 0x711            // MLX5_CMD_OP_DESTROY_DCT
 	OpDestroyEQ                                        Opcode = 0x302            // MLX5_CMD_OP_DESTROY_EQ
 	OpDestroyFlowGroup                                 Opcode = 0x934            // MLX5_CMD_OP_DESTROY_FLOW_GROUP
 	OpDestroyFlowTable                                 Opcode = 0x931            // MLX5_CMD_OP_DESTROY_FLOW_TABLE
@@ -227,6 +249,7 @@ const (
 	OpDestroyXRCSRQ                                    Opcode = 0x706            // MLX5_CMD_OP_DESTROY_XRC_SRQ
 	OpDetachFromMCG                                    Opcode = 0x807            // MLX5_CMD_OP_DETACH_FROM_MCG
 	OpDisableHCA                                       Opcode = 0x105            // MLX5_CMD_OP_DISABLE_HCA
+	OpDrainDCT                                         Opcode = 0x712            // MLX5_CMD_OP_DRAIN_DCT
 	OpEnableHCA                                        Opcode = 0x104            // MLX5_CMD_OP_ENABLE_HCA
 	OpInit2InitQP                                      Opcode = 0x50e            // MLX5_CMD_OP_INIT2INIT_QP
 	OpInit2RTRQP                                       Opcode = 0x503            // MLX5_CMD_OP_INIT2RTR_QP
@@ -245,6 +268,7 @@ const (
 	OpModifyVportState                                 Opcode = 0x751            // MLX5_CMD_OP_MODIFY_VPORT_STATE
 	OpNop                                              Opcode = 0x80d            // MLX5_CMD_OP_NOP
 	OpQueryAdapter                                     Opcode = 0x101            // MLX5_CMD_OP_QUERY_ADAPTER
+	OpQueryDCT                                         Opcode = 0x713            // MLX5_CMD_OP_QUERY_DCT
 	OpQueryHCACap                                      Opcode = 0x100            // MLX5_CMD_OP_QUERY_HCA_CAP
 	OpQueryHCAVportContext                             Opcode = 0x762            // MLX5_CMD_OP_QUERY_HCA_VPORT_CONTEXT
 	OpQueryHCAVportGID                                 Opcode = 0x764            // MLX5_CMD_OP_QUERY_HCA_VPORT_GID
@@ -340,6 +364,7 @@ const (
 	QPCWQSignature                                     Field  = 0x20<<32 | 1     // qpc.wq_signature
 	QueryAdapterOutQueryAdapterStructIEEEVendorID      Field  = 0x148<<32 | 24   // query_adapter_out.query_adapter_struct.ieee_vendor_id
 	QueryAdapterOutQueryAdapterStructVSDContdPSID      Field  = 0x800<<32 | 128  // query_adapter_out.query_adapter_struct.vsd_contd_psid
+	QueryDCTOutDCTContextEntry                         Field  = 0x80<<32 | 512   // query_dct_out.dct_context_entry
 	QueryHCACapOutCapability                           Field  = 0x80<<32 | 32768 // query_hca_cap_out.capability
 	QueryHCAVportContextOutHCAVportContext             Field  = 0x80<<32 | 4096  // query_hca_vport_context_out.hca_vport_context
 	QueryHCAVportGIDInGIDIndex                         Field  = 0x70<<32 | 16    // query_hca_vport_gid_in.gid_index
