@@ -8,10 +8,9 @@ import (
 	"github.com/pureverbs/pureverbs/internal/provider"
 )
 
-// An addressVector follows the control segment of a datagram.
+// An addressVector follows the control segment of a request on UD or DC.
 type addressVector struct {
-	qkey         abi.BE32
-	_            [4]byte
+	key          abi.BE64 // a DC key, or a Q_Key in the first half
 	qpn          abi.BE32
 	rateAndLevel uint8
 	pathBits     uint8

@@ -36,6 +36,8 @@ func (q *QP) TakeOver() (*Direct, error) {
 	switch {
 	case q.direct:
 		return nil, errDirect
+	case q.sends.Service.Target || q.sends.Service.SendOnly:
+		return nil, fault.Unsupported("the queues of DC cannot be taken over; use PostSend")
 	case cq.users.Load() != 1:
 		return nil, fault.Invalid("other queues complete on the send CQ, and nothing could poll for them; give the queue pair a SendCQ that is not its RecvCQ, nor another's")
 	case q.sends.Pending() != 0:

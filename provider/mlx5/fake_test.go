@@ -253,7 +253,8 @@ type testQP struct {
 	in                     abi.MLX5CreateQP
 	sendMemory, recvMemory []byte
 	words, page            []byte
-	fetched                uint32 // blocks
+	fetched                uint32      // blocks
+	made                   provider.QP // which for DC has another PostSend
 }
 
 var services = new(context).Caps().Services
@@ -278,8 +279,12 @@ func (r *rig) newQP(cq *testCQ, spec provider.QPSpec) *testQP {
 	r.t.Cleanup(func() { r.close(qp) })
 	in := decode[abi.MLX5CreateQP](r.driverIn)
 	recvSize := in.RQWQECount << in.RQWQEShift
+	native, ok := qp.(*QP)
+	if !ok {
+		native = qp.(initiator).QP
+	}
 	return &testQP{
-		QP: qp.(*QP), cq: cq, in: in, words: r.at(in.DBAddr, 8), page: r.uar(in.BFRegIndex),
+		QP: native, made: qp, cq: cq, in: in, words: r.at(in.DBAddr, 8), page: r.uar(in.BFRegIndex),
 		recvMemory: r.at(in.BufAddr, recvSize), sendMemory: r.at(in.BufAddr+uint64(recvSize), in.SQWQECount*64),
 	}
 }

@@ -10,6 +10,7 @@ package mlx5
 import (
 	"errors"
 	"runtime"
+	"sync"
 	"syscall"
 
 	"github.com/pureverbs/pureverbs/abi"
@@ -105,11 +106,15 @@ func (c *context) maxRecvSegments() uint32 {
 }
 
 func (c *context) Caps() provider.Caps {
-	// The limit holds for every transport, and a datagram has the longest header.
+	// The limit holds for RC, UC and UD, of which a datagram has the longest header. DC's is a segment longer.
 	maxInline := int(c.maxWQESize()) - datagramSegments*segmentSize - inlineHeaderSize
+	services := provider.InfiniBand(provider.AllOps &^ provider.Ops(work.OpFlush, work.OpAtomicWrite)) // the device has no WQE for these
+	initiator, target := provider.DC()
+	initiator.Probe = sync.OnceValue(c.probeDC)
+	target.Probe = initiator.Probe
+	services[provider.DCI], services[provider.DCT] = initiator, target
 	return provider.Caps{
-		Services:  provider.InfiniBand(provider.AllOps &^ provider.Ops(work.OpFlush, work.OpAtomicWrite)), // the device has no WQE for these
-		MaxInline: max(maxInline, 0), Timestamps: c.clockPage != nil, DMABuf: c.dmaBuf, LockedRings: true, HoldsSharedReceives: true,
+		Services: services, MaxInline: max(maxInline, 0), Timestamps: c.clockPage != nil, DMABuf: c.dmaBuf, LockedRings: true, HoldsSharedReceives: true,
 	}
 }
 

@@ -66,12 +66,12 @@ func (l qpLayout) size() int       { return l.sendOffset() + int(l.sendBlocks+l.
 // largestWQE returns the segments of the largest request that rules let through.
 // Unlike libmlx5, it adds up no parts that never share a WQE.
 func largestWQE(rules *provider.SendRules) uint32 {
-	header := uint32(remoteSegments)
-	if rules.Service.Addressed {
-		header = datagramSegments
-	}
-	segments := header + max(rules.MaxSGE, inlineSegments(rules.MaxInline))
+	segments := remoteSegments + max(rules.MaxSGE, inlineSegments(rules.MaxInline))
 	switch {
+	case rules.Service.Addressed && !rules.Service.Reliable:
+		return segments - remoteSegments + datagramSegments
+	case rules.Service.Addressed:
+		return max(segments, atomicSegments+1) + vectorSegments
 	case rules.Ops.Has(work.OpBind):
 		return max(segments, bindSegments)
 	case rules.Ops.Has(work.OpInvalidate):
@@ -132,7 +132,8 @@ func (c *context) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	if err != nil {
 		return nil, err
 	}
-	q := &QP{userHandle: spec.UserHandle, datagram: spec.Send.Service.Addressed, infiniBand: !c.ethernet(), sendCQ: spec.SendCQ.(*CQ), recvCQ: spec.RecvCQ.(*CQ)}
+	service := &spec.Send.Service
+	q := &QP{userHandle: spec.UserHandle, datagram: service.Addressed && !service.Reliable, infiniBand: !c.ethernet(), sendCQ: spec.SendCQ.(*CQ), recvCQ: spec.RecvCQ.(*CQ)}
 	if q.sendCQ.direct || q.recvCQ.direct {
 		return nil, errDirect
 	}
@@ -151,14 +152,23 @@ func (c *context) NewQP(spec provider.QPSpec) (provider.QP, error) {
 		SQWQECount: layout.sendBlocks, RQWQECount: layout.recvEntries, RQWQEShift: layout.recvShift,
 		Flags: abi.MLX5QPFlagUARPageIndex, BFRegIndex: q.sendRing.register.uar,
 	}
+	describeDC(&driver, &spec)
 	resp, err := c.Kernel.CreateQP(spec.Command(), kernel.DriverData{In: kernel.Bytes(&driver), Out: kernel.Bytes(&abi.MLX5CreateQPResp{})})
 	if err != nil {
 		return nil, errors.Join(err, q.Free())
 	}
-	q.handle, q.live, q.number = resp.QPHandle, true, resp.QPN
-	q.identity.Store(uint64(abi.ToBE32(q.index))<<32 | uint64(abi.ToBE32(q.number)>>8))
-	q.sendRing.setNumber(resp.QPN)
+	q.handle, q.live = resp.QPHandle, true
+	q.setNumber(resp.QPN)
+	if service.SendOnly {
+		return initiator{q}, nil
+	}
 	return q, nil
+}
+
+func (q *QP) setNumber(number uint32) {
+	q.number = number
+	q.identity.Store(uint64(abi.ToBE32(q.index))<<32 | uint64(abi.ToBE32(number)>>8))
+	q.sendRing.setNumber(number)
 }
 
 func (q *QP) initQueues(spec *provider.QPSpec, layout qpLayout) {
@@ -168,7 +178,7 @@ func (q *QP) initQueues(spec *provider.QPSpec, layout qpLayout) {
 		counter: &q.record[recordSend], register: q.context.registers.plain,
 	}
 	q.sendRing.end = uintptr(q.sendRing.start) + uintptr(layout.sendBlocks)*blockSize
-	if !spec.PlainDoorbell {
+	if !spec.PlainDoorbell && !spec.Send.Service.Target {
 		q.sendRing.register = q.context.registers.get()
 	}
 

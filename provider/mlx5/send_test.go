@@ -108,7 +108,7 @@ func TestEncoderKeepsTheRules(t *testing.T) {
 		r := newRig(t)
 		q := r.newQP(r.newCQ(provider.CQSpec{Size: 8}), provider.QPSpec{Send: rules})
 		afterWindowOp := false
-		return q.QP, func(accepted []work.Send) []work.Completion {
+		return q.made, func(accepted []work.Send) []work.Completion {
 			wqes := q.fetch()
 			if len(wqes) != len(accepted) {
 				t.Fatalf("%d requests made %d WQEs", len(accepted), len(wqes))

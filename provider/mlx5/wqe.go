@@ -28,7 +28,8 @@ const (
 	sendSegments       = 1 // control
 	remoteSegments     = 2 // and remote address
 	atomicSegments     = 3 // and operands
-	datagramSegments   = 4 // control and address vector
+	vectorSegments     = 3 // an address vector, which on UD and DC follows the control segment
+	datagramSegments   = sendSegments + vectorSegments
 	invalidateSegments = 8 // control, UMR control and key context
 	bindSegments       = 12
 )
@@ -68,8 +69,8 @@ func (w *sendWQE) setRemote(remote *work.Remote) {
 func (w *sendWQE) setRoute(route *provider.Vector, dest work.Dest) {
 	vector := (*addressVector)(unsafe.Pointer(&w.remote))
 	*vector = *(*addressVector)(unsafe.Pointer(route))
-	_, qpn, qkey := token.Dest(dest).Fields()
-	vector.qkey, vector.qpn = abi.BE32(bits.ReverseBytes32(qkey)), abi.BE32(bits.ReverseBytes32(qpn|vectorExtended))
+	_, qpn, _ := token.Dest(dest).Fields()
+	vector.key, vector.qpn = abi.BE64(bits.ReverseBytes64(token.Dest(dest).Key())), abi.BE32(bits.ReverseBytes32(qpn|vectorExtended))
 }
 
 // opNop is the place in opcodes of one that no request can have.

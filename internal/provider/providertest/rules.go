@@ -38,6 +38,9 @@ func CheckEncoder(t *testing.T, caps provider.Caps, newQP func(*testing.T, provi
 	} {
 		t.Run(name, func(t *testing.T) {
 			for _, service := range caps.Services {
+				if service.Target {
+					continue
+				}
 				rules := provider.SendRules{
 					Depth: 5, MaxSGE: 3, MaxInline: 300, MaxMessage: 1 << 30, Ops: service.Ops, Service: service,
 					Routes: new(provider.Routes), Windows: NewWindows(),

@@ -63,7 +63,7 @@ func Take(qp *uverbs.QP) (*Queue, error) {
 	if err != nil {
 		return nil, err
 	}
-	native, ok := queue.(*mlx5.QP)
+	native, ok := queue.(interface{ TakeOver() (*mlx5.Direct, error) })
 	if !ok {
 		return nil, fault.Unsupported("%s is not an mlx5 device, so mlx5dv cannot take over its queues; use PostSend", qp.PD().Device().Name())
 	}

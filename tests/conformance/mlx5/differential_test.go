@@ -38,6 +38,7 @@ func TestSameAsLibmlx5(t *testing.T) {
 		{"RC, deep", "rc", roceV2, 800, deep},
 		{"SRQ", "srq", roceV2, 300, shallow},
 		{"SRQ, deep", "srq", roceV2, 400, deep},
+		{"DC", "dc", roceV2, 600, shallow},
 		{"UC", "uc", roceV2, 600, shallow},
 		{"UD over RoCE v2", "ud", roceV2, 600, shallow},
 		{"UD over RoCE v1", "ud", roceV1, 200, shallow},
@@ -47,7 +48,7 @@ func TestSameAsLibmlx5(t *testing.T) {
 				t.Skip("it takes 65,536 requests to wrap")
 			}
 			device := testbed.One(t).Name
-			c := &comparison{t: t, shared: test.kind == "srq", players: [...]player{
+			c := &comparison{t: t, shared: hasSRQ(test.kind), dc: test.kind == "dc", players: [...]player{
 				startC(t, device, test.kind, test.gidIndex, test.depth), startGo(t, device, test.kind, test.gidIndex, test.depth),
 			}}
 			c.compareCommands()
@@ -68,9 +69,9 @@ func TestSameAsLibmlx5(t *testing.T) {
 }
 
 type comparison struct {
-	t       *testing.T
-	players [2]player // libmlx5, then ours
-	shared  bool
+	t          *testing.T
+	players    [2]player // libmlx5, then ours
+	shared, dc bool
 
 	blocks, receives                int // posted so far
 	comparedSends, comparedReceives int
@@ -97,14 +98,20 @@ func (c *comparison) compare(script []batch) {
 		counts [2]control.Counts
 	)
 	for i, p := range c.players {
-		qpn := p.identity().qpn
-		expect.OK(t, control.StartRecording(qpn))
+		id := p.identity()
+		qpns := slices.Compact([]uint32{id.qpn, id.receiver})
+		for _, qpn := range qpns {
+			expect.OK(t, control.StartRecording(qpn))
+		}
 		p.play(script)
-		expect.OK(t, control.StopRecording(qpn))
+		for _, qpn := range qpns {
+			expect.OK(t, control.StopRecording(qpn))
+			tape, err := control.TakeRecording(qpn)
+			expect.OK(t, err)
+			tapes[i].Sends, tapes[i].Receives = append(tapes[i].Sends, tape.Sends...), append(tapes[i].Receives, tape.Receives...)
+		}
 		var err error
-		tapes[i], err = control.TakeRecording(qpn)
-		expect.OK(t, err)
-		counts[i], err = control.Counters(qpn)
+		counts[i], err = control.Counters(id.qpn)
 		expect.OK(t, err)
 	}
 	if counts[0] != counts[1] {
@@ -126,7 +133,7 @@ func (c *comparison) compare(script []batch) {
 	twins := c.twinWords()
 	for i, r := range requests {
 		theirs, ours := tapes[0].Sends[i], tapes[1].Sends[i]
-		if len(theirs) != len(ours) || !twins.same(ignoreInSend(theirs, r), ignoreInSend(ours, r)) {
+		if len(theirs) != len(ours) || !twins.same(ignoreInSend(theirs, r, c.dc), ignoreInSend(ours, r, c.dc)) {
 			t.Fatalf("request %d, %+v:\nlibmlx5 %x\nours    %x", i, r, theirs, ours)
 		}
 		c.advance(r, len(ours))
@@ -153,13 +160,16 @@ func (c *comparison) advance(r request, size int) {
 
 // ignoreInSend zeroes the bytes that the device does not read. libmlx5 leaves them
 // as the last lap had them, and its ring is of another size.
-func ignoreInSend(wqe []byte, r request) []byte {
+func ignoreInSend(wqe []byte, r request, dc bool) []byte {
 	wqe = bytes.Clone(wqe)
+	if dc && r.op != work.OpSendImm && r.op != work.OpWriteImm { // the immediate, which the ibv_wr functions do not clear
+		clear(wqe[12:16])
+	}
 	switch {
 	case r.inline: // the padding after the data
 		clear(wqe[len(wqe)-(-(4+r.list[0].length))&15:])
 	case r.op == work.OpFetchAdd: // the operand to compare with
-		clear(wqe[40:48])
+		clear(wqe[len(wqe)-24:][:8])
 	case r.op == work.OpBind: // the fields of the key that the request's mask does not select
 		wqe[65], wqe[67] = 0, 0
 		clear(wqe[72:80])
@@ -190,7 +200,7 @@ type twins map[[2]uint32]bool
 
 func (c *comparison) twinWords() twins {
 	a, b := c.players[0].identity(), c.players[1].identity()
-	set := twins{{a.localKey, b.localKey}: true, {a.remoteKey, b.remoteKey}: true, {a.qpn | 1<<31, b.qpn | 1<<31}: true}
+	set := twins{{a.localKey, b.localKey}: true, {a.remoteKey, b.remoteKey}: true, {a.receiver | 1<<31, b.receiver | 1<<31}: true}
 	for i := range 256 {
 		keyA, keyB := retag(a.windowKey, i), retag(b.windowKey, i)
 		set[[2]uint32{keyA, keyB}] = true
@@ -246,6 +256,11 @@ var commandFormats = map[commandKind]struct {
 
 func (c *comparison) compareCommands() {
 	theirs, ours := c.players[0].identity().commands, c.players[1].identity().commands
+	if c.dc { // to modify a target, libmlx5 sends zeros where we send nothing, which the kernel takes alike
+		maps.DeleteFunc(theirs, func(kind commandKind, data []byte) bool {
+			return ours[kind] == nil && len(bytes.Trim(data, "\x00")) == 0
+		})
+	}
 	if len(theirs) != len(ours) || len(ours) < len(commandFormats)-1 {
 		c.t.Fatalf("libmlx5 has private input for %v, we for %v", slices.Collect(maps.Keys(theirs)), slices.Collect(maps.Keys(ours)))
 	}

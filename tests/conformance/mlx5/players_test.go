@@ -5,6 +5,7 @@ package mlx5
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"io"
@@ -32,7 +33,8 @@ type player interface {
 
 // An identity is what a player got from the kernel, and what it told it.
 type identity struct {
-	qpn, localKey, remoteKey, windowKey uint32
+	qpn, receiver                  uint32 // they differ only on DC
+	localKey, remoteKey, windowKey uint32
 	// commands has the driver-private input of the last command of each kind.
 	commands map[commandKind][]byte
 }
@@ -72,7 +74,7 @@ func startC(t *testing.T, device, kind string, gidIndex, depth int) *cPlayer {
 		expect.OK(t, err)
 		p.id.commands[kind] = data
 	}
-	_, err = fmt.Sscanf(p.output.Text(), "ready %d %d %d %d", &p.id.qpn, &p.id.localKey, &p.id.remoteKey, &p.id.windowKey)
+	_, err = fmt.Sscanf(p.output.Text(), "ready %d %d %d %d %d", &p.id.qpn, &p.id.receiver, &p.id.localKey, &p.id.remoteKey, &p.id.windowKey)
 	expect.OK(t, err)
 	return p
 }
@@ -124,33 +126,46 @@ func startGo(t *testing.T, name, kind string, gidIndex, depth int) *goPlayer {
 	expect.OK(t, err)
 	source := gids[slices.IndexFunc(gids, func(g uverbs.GID) bool { return g.Index == gidIndex })]
 	config := uverbs.QPConfig{
-		Transport: map[string]uverbs.Transport{"uc": uverbs.UC, "ud": uverbs.UD}[kind], SendCQ: p.sendCQ, RecvCQ: p.recvCQ, Source: source,
-		SendDepth: depth, RecvDepth: depth, MaxSendSGE: maxSGE, MaxRecvSGE: maxSGE, MaxInline: maxInline, Windows: kind != "ud",
+		Transport: map[string]uverbs.Transport{"uc": uverbs.UC, "ud": uverbs.UD, "dc": uverbs.DCI}[kind], SendCQ: p.sendCQ, RecvCQ: p.recvCQ, Source: source,
+		SendDepth: depth, RecvDepth: depth, MaxSendSGE: maxSGE, MaxRecvSGE: maxSGE, MaxInline: maxInline, Windows: kind != "ud" && kind != "dc",
 	}
-	if kind == "srq" {
+	if hasSRQ(kind) {
 		config.SRQ, err = p.pd.NewSRQ(uverbs.SRQConfig{Depth: depth, MaxSGE: maxSGE})
 		expect.OK(t, err)
+		p.receiver = config.SRQ
+	}
+	if kind == "dc" {
+		target, err := p.pd.NewQP(uverbs.QPConfig{Transport: uverbs.DCT, RecvCQ: p.recvCQ, SRQ: config.SRQ, Source: source, Target: uverbs.TargetConfig{Key: dcKey}})
+		expect.OK(t, err)
+		p.id.receiver, config.SRQ = target.Number(), nil
 	}
 	p.qp, err = p.pd.NewQP(config)
 	expect.OK(t, err)
-	if p.receiver = p.qp; config.SRQ != nil {
-		p.receiver = config.SRQ
+	if p.receiver == nil {
+		p.receiver = p.qp
 	}
 	p.connect(source)
+	p.id.receiver = cmp.Or(p.id.receiver, p.qp.Number())
 	p.id.qpn, p.id.localKey, p.id.remoteKey = p.qp.Number(), p.region.Slice(0, 1).Key, p.region.Remote().Key
 	return p
 }
 
 func (p *goPlayer) connect(source uverbs.GID) {
-	if p.qp.Config().Transport != uverbs.UD {
+	transport := p.qp.Config().Transport
+	if transport != uverbs.UD && transport != uverbs.DCI {
 		expect.OK(p.t, p.qp.Connect(p.qp.Endpoint(), uverbs.ConnectConfig{}))
 		return
 	}
-	expect.OK(p.t, p.qp.Init(uverbs.InitAttr{QKey: qkey}))
+	if transport == uverbs.UD {
+		expect.OK(p.t, p.qp.Init(uverbs.InitAttr{QKey: qkey}))
+	}
 	expect.OK(p.t, p.qp.Activate())
 	ah, err := p.pd.NewAH(p.qp.Endpoint(), uverbs.AHConfig{Source: source, Path: datagramPath})
 	expect.OK(p.t, err)
 	p.dest = ah.Dest(p.qp.Number(), qkey)
+	if transport == uverbs.DCI {
+		p.dest = ah.DCDest(p.id.receiver, dcKey)
+	}
 }
 
 func (p *goPlayer) identity() *identity { return &p.id }

@@ -17,7 +17,7 @@ import (
 const (
 	maxBatch, maxSGE, maxInline, cqSize = 128, 6, 400, 255
 	iova, regionSize, sourceSize        = 0x7654000, 32768, 8192
-	qkey                                = 0x1badcafe
+	qkey, dcKey                         = 0x1badcafe, 0x0123456789abcdef
 )
 
 var datagramPath = uverbs.Path{FlowLabel: 0xabcde, TrafficClass: 0x68, HopLimit: 9, ServiceLevel: 3, MaxGbps: 40}
@@ -63,10 +63,13 @@ var operations = map[string][]work.Op{
 		work.OpSend, work.OpSendImm, work.OpWrite, work.OpWrite, work.OpWriteImm, work.OpRead,
 		work.OpFetchAdd, work.OpCompareSwap, work.OpBind,
 	},
+	"dc":  {work.OpSend, work.OpSendImm, work.OpWrite, work.OpWriteImm, work.OpRead, work.OpFetchAdd, work.OpCompareSwap},
 	"uc":  {work.OpSend, work.OpSendImm, work.OpWrite, work.OpWriteImm, work.OpBind},
 	"ud":  {work.OpSend, work.OpSendImm},
 	"srq": {work.OpSend, work.OpSendImm, work.OpWriteImm},
 }
+
+func hasSRQ(kind string) bool { return kind == "srq" || kind == "dc" }
 
 func (a *author) script(requests int) (script []batch) {
 	for requests > 0 {
@@ -137,7 +140,7 @@ func (a *author) list(base int, allowEmpty bool) []span {
 
 func (a *author) receive() []span {
 	// An empty SGE is left out, except by libmlx5's SRQ, where the device takes it for 2 GiB.
-	list := a.list(sourceSize, a.kind != "srq")
+	list := a.list(sourceSize, !hasSRQ(a.kind))
 	return append(list[:max(len(list)-1, 0)], span{sourceSize + a.IntN(4096), 1024})
 }
 

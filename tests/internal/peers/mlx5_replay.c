@@ -1,13 +1,13 @@
 /*
  * mlx5_replay posts a script of requests through libmlx5, on one queue pair that
- * is connected to itself. It is the other half of the differential test in
+ * is connected to itself, or on a DC initiator with one target. It is the other half of the differential test in
  * tests/conformance/mlx5, which compares what the device and the kernel get from each.
  *
- *     mlx5_replay DEVICE rc|uc|ud|srq GID_INDEX QUEUE_DEPTH
+ *     mlx5_replay DEVICE rc|uc|ud|srq|dc GID_INDEX QUEUE_DEPTH
  *
  * For each command that has driver-private input it prints
  * "command OBJECT METHOD WRITE_COMMAND HEX". It then prints
- * "ready QPN LKEY RKEY WINDOW_KEY", and reads these, in which LIST is a count and
+ * "ready QPN RECEIVER_QPN LKEY RKEY WINDOW_KEY", and reads these, in which LIST is a count and
  * so many pairs of offset and length in its region:
  *
  *     r LIST                                post a receive
@@ -28,7 +28,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "rc.h"
+#include "dc.h"
 
 /* tests/conformance/mlx5/script_test.go has the same numbers. */
 enum {
@@ -37,13 +37,15 @@ enum {
 	QKEY = 0x1badcafe, FLOW_LABEL = 0xabcde, TRAFFIC_CLASS = 0x68, HOP_LIMIT = 9, SERVICE_LEVEL = 3, RATE = IBV_RATE_40_GBPS,
 };
 
+static const uint64_t dc_key = 0x0123456789abcdef;
+
 static _Alignas(4096) uint8_t region[REGION_SIZE];
 static struct ibv_mr *mr;
 static struct ibv_mw *mw;
 static struct ibv_ah *ah;
 static struct ibv_cq *send_cq, *recv_cq;
 static struct ibv_srq *srq;
-static struct ibv_qp *qp;
+static struct ibv_qp *qp, *receiver; /* which differ only on DC */
 
 static struct ibv_send_wr batch[MAX_BATCH];
 static struct ibv_sge batch_lists[MAX_BATCH][MAX_SGE];
@@ -68,7 +70,7 @@ int ioctl(int fd, unsigned long request, ...)
 
 		if (attr->attr_id != UVERBS_ATTR_UHW_IN || !attr->len)
 			continue;
-		printf("command %d %d %d ", header->object_id, header->method_id, is_write ? (int)header->attrs[0].data : 0);
+		printf("command %d %d %u ", header->object_id, header->method_id, is_write ? (unsigned)header->attrs[0].data : 0);
 		for (int j = 0; j < attr->len; j++)
 			printf("%02x", data[j]);
 		putchar('\n');
@@ -119,7 +121,7 @@ static void set_up(const char *device, const char *kind, int gid_index, uint32_t
 	send_cq = created(ibv_create_cq(port.context, CQ_SIZE, NULL, NULL, 0), "create CQ");
 	recv_cq = created(ibv_create_cq(port.context, 1, NULL, NULL, 0), "create CQ");
 	check(ibv_resize_cq(recv_cq, CQ_SIZE), "resize CQ");
-	if (!strcmp(kind, "srq"))
+	if (!strcmp(kind, "srq") || !strcmp(kind, "dc"))
 		srq = created(ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {depth, MAX_SGE, 0}}), "create SRQ");
 
 	struct ibv_qp_init_attr attr = {
@@ -132,7 +134,13 @@ static void set_up(const char *device, const char *kind, int gid_index, uint32_t
 		.sl = SERVICE_LEVEL, .static_rate = RATE, .is_global = 1, .port_num = port.number,
 	};
 
-	qp = created(ibv_create_qp(pd, &attr), "create QP");
+	if (!strcmp(kind, "dc")) {
+		receiver = created(dc_target(&port, pd, recv_cq, srq, dc_key), "create target");
+		qp = created(dc_initiator(&port, pd, send_cq, attr.cap), "create initiator");
+		ah = created(ibv_create_ah(pd, &path), "create AH");
+		return;
+	}
+	receiver = qp = created(ibv_create_qp(pd, &attr), "create QP");
 	if (qp->qp_type == IBV_QPT_RC) {
 		check(rc_init(&port, qp), "INIT");
 		check(rc_connect(&port, qp, 0, rc_endpoint_of(&port, qp, 0)), "connect");
@@ -182,7 +190,7 @@ static struct ibv_send_wr *add_send(enum ibv_wr_opcode opcode, unsigned int flag
 	*wr = (struct ibv_send_wr){.opcode = opcode, .send_flags = flags, .sg_list = batch_lists[batched]};
 	if (batched++)
 		wr[-1].next = wr;
-	if (ah) {
+	if (qp->qp_type == IBV_QPT_UD) {
 		wr->wr.ud.ah = ah;
 		wr->wr.ud.remote_qpn = qp->qp_num;
 		wr->wr.ud.remote_qkey = QKEY;
@@ -243,7 +251,7 @@ static void post_batch(uint64_t sends, uint64_t receives)
 {
 	struct ibv_send_wr *bad;
 
-	check(ibv_post_send(qp, batch, &bad), "post send");
+	check(receiver != qp ? dc_post(qp, (struct dc_dest){ah, receiver->qp_num, dc_key}, batch) : ibv_post_send(qp, batch, &bad), "post send");
 	batched = 0;
 	mw->rkey = window_key;
 	await(send_cq, sends);
@@ -266,12 +274,12 @@ static void fill(uint64_t rounds)
 int main(int argc, char **argv)
 {
 	if (argc != 5)
-		errx(2, "usage: mlx5_replay DEVICE rc|uc|ud|srq GID_INDEX QUEUE_DEPTH");
+		errx(2, "usage: mlx5_replay DEVICE rc|uc|ud|srq|dc GID_INDEX QUEUE_DEPTH");
 	setlinebuf(stdout);
 	/* Otherwise libmlx5 copies small payloads itself, and takes the region's addresses for pointers. */
 	setenv("MLX5_SCATTER_TO_CQE", "0", 1);
 	set_up(argv[1], argv[2], atoi(argv[3]), atoi(argv[4]));
-	printf("ready %u %u %u %u\n", qp->qp_num, mr->lkey, mr->rkey, mw->rkey);
+	printf("ready %u %u %u %u %u\n", qp->qp_num, receiver->qp_num, mr->lkey, mr->rkey, mw->rkey);
 
 	for (char verb; scanf(" %c", &verb) == 1;) {
 		struct ibv_sge list[MAX_SGE];
