@@ -18,7 +18,7 @@ func TestBenchRefusals(t *testing.T) {
 		"send_bw --use_cuda=0":              "perftest's --use_cuda is not supported",
 		"send_bw --out_json":                "use --json",
 		"send_bw --nosuch":                  "unknown flag: --nosuch",
-		"send_bw -c dc":                     "perftest's DC is not supported",
+		"send_bw -c xrc":                    "perftest's XRC is not supported",
 		"send_bw -c tcp":                    "want RC, UC, UD",
 		"send_lat -n 4":                     "from 5 to 100000000",
 		"send_bw -s 1T":                     "64K or 1M",

@@ -26,6 +26,7 @@ var connections = []connection{
 	{name: "RC", number: 0, transport: uverbs.RC, verbs: []Verb{Send, Write, Read, Atomic}, reliable: true, sendInline: 236, writeInline: 220},
 	{name: "UC", number: 1, transport: uverbs.UC, verbs: []Verb{Send, Write}, sendInline: 236, writeInline: 220},
 	{name: "UD", number: 2, transport: uverbs.UD, verbs: []Verb{Send}, addressed: true, header: uverbs.DatagramHeaderSize, sendInline: 188},
+	{name: "DC", number: 5, transport: uverbs.DCI, verbs: []Verb{Send, Write, Read, Atomic}, reliable: true, addressed: true, sendInline: 150, writeInline: 150},
 	{name: "SRD", number: 6, transport: uverbs.SRD, verbs: []Verb{Send, Write, Read}, reliable: true, addressed: true, sendInline: 32},
 }
 
@@ -73,7 +74,7 @@ func ParseTransport(text string) (uverbs.Transport, error) {
 			return c.transport, nil
 		}
 	}
-	if name == "XRC" || name == "DC" || name == "RAWETH" {
+	if name == "XRC" || name == "RAWETH" {
 		return 0, fmt.Errorf("perftest's %s is not supported; use %s", name, Connections())
 	}
 	return 0, errors.New("want " + Connections())

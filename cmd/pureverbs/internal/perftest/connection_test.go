@@ -46,3 +46,21 @@ func TestWhatAnEFALacksIsRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestEveryTestOnDC(t *testing.T) {
+	for _, test := range Tests() {
+		for _, both := range []bool{false, !test.Latency} {
+			o := options(test, func(o *Options) {
+				o.Transport, o.Bidirectional = uverbs.DCI, both
+				if both {
+					o.QPs = 3
+				}
+			})
+			client := &succeed(t, o).client
+			checkResult(t, client.host.options, client.report.Results[0])
+			if got := client.report.Settings.Connection; got != "DC" {
+				t.Errorf("%v reports the connection %s", test, got)
+			}
+		}
+	}
+}

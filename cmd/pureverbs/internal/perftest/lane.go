@@ -11,11 +11,17 @@ import (
 // A lane is a queue pair with its buffers, and its requests for the present round.
 type lane struct {
 	qp            *uverbs.QP
+	receiver      receiver
 	local, remote Address
-	dest          work.Dest
-	outbox, inbox int // offsets in the session's memory
+	route         *uverbs.AH // if each request names its peer
+	outbox, inbox int        // offsets in the session's memory
 
 	traffic
+}
+
+// A receiver is a queue pair, or the SRQ of a DC target.
+type receiver interface {
+	PostRecv(reqs ...work.Recv) (int, error)
 }
 
 // traffic is the part of a lane that each round starts afresh. Its requests are
@@ -79,13 +85,24 @@ func (s *session) load(size int) error {
 	return nil
 }
 
+// dest is for after the second swap of addresses: in the first, a DC target of perftest has no number yet.
+func (s *session) dest(l *lane) work.Dest {
+	switch {
+	case l.route == nil:
+		return work.Dest{}
+	case s.Transport == uverbs.DCI:
+		return l.route.DCDest(l.remote.QPN, dcKey)
+	}
+	return l.route.Dest(l.remote.QPN, uverbs.DefaultQKey)
+}
+
 func (s *session) loadSends(l *lane, id uint64, size int) {
 	first := s.memory.Slice(l.outbox, l.outbox+size)
 	l.out, l.outAddr, l.outBytes = s.cursorFor(size), first.Addr, s.memory.Bytes()[l.outbox:][:s.span]
 	l.list = make([]work.Send, s.PostList)
 	for i := range l.list {
 		r := &l.list[i]
-		*r = work.Send{ID: id, Op: s.operation(), Dest: l.dest}
+		*r = work.Send{ID: id, Op: s.operation(), Dest: s.dest(l)}
 		if r.Op == work.OpFetchAdd {
 			r.Add = 1
 		}
@@ -162,7 +179,7 @@ func (l *lane) offer() error {
 	l.offered++
 	l.receive[0].Local[0].Addr = l.inAddr + uint64(l.in.at)
 	l.in.advance()
-	_, err := l.qp.PostRecv(l.receive[:]...)
+	_, err := l.receiver.PostRecv(l.receive[:]...)
 	return err
 }
 

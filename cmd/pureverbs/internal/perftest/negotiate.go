@@ -39,7 +39,7 @@ func (o *Options) terms() []term {
 		{24, "--report_gbits", bit[!o.Gbits]},
 		{36, "-s", uint32(o.Size)},
 		{44, "-n", uint32(o.Iterations)},
-		{52, "-q", uint32(o.QPs)},
+		{52, "-q", uint32(o.announced())},
 		{56, "-D", uint32(cmp.Or(o.Duration/time.Second, unusedDuration))},
 	}
 }

@@ -38,11 +38,12 @@ type session struct {
 	// sends and receives say whether this end posts such requests.
 	sends, receives bool
 
-	pd     *uverbs.PD
-	cq     *uverbs.CQ
-	memory *uverbs.MR
-	span   int // bytes in each buffer of a lane
-	lanes  []lane
+	pd       *uverbs.PD
+	cq       *uverbs.CQ
+	memory   *uverbs.MR
+	span     int // bytes in each buffer of a lane
+	lanes    []lane
+	firstQPN uint32 // of the peer's first address
 
 	table    *bufio.Writer
 	progress io.Writer
@@ -138,14 +139,28 @@ func (s *session) greet() (err error) {
 	return err
 }
 
+// swapAddresses leaves each lane with the last address that the peer has for it.
 func (s *session) swapAddresses() (err error) {
-	for i := range s.lanes {
-		l := &s.lanes[i]
-		if l.remote, err = s.control.swapAddress(l.local); err != nil {
+	for i := range s.announced() {
+		l := &s.lanes[i%len(s.lanes)]
+		l.remote, err = s.control.swapAddress(s.address(i))
+		if err != nil {
 			return err
+		}
+		if i == 0 {
+			s.firstQPN = l.remote.QPN
 		}
 	}
 	return nil
+}
+
+func (s *session) address(i int) Address {
+	l := &s.lanes[i%len(s.lanes)]
+	address := l.local
+	if s.announcesBoth() && i < len(s.lanes) {
+		address.QPN = l.qp.Number()
+	}
+	return address
 }
 
 func (s *session) connectAll() error {
@@ -159,9 +174,8 @@ func (s *session) connectAll() error {
 
 // meet waits until the peer has come as far. Its message is the first address again.
 func (s *session) meet() error {
-	first := &s.lanes[0]
-	remote, err := s.control.swapAddress(first.local)
-	if err == nil && first.remote.QPN != 0 && remote.QPN != first.remote.QPN {
+	remote, err := s.control.swapAddress(s.address(0))
+	if err == nil && s.firstQPN != 0 && remote.QPN != s.firstQPN {
 		return fmt.Errorf("the peer has another number of queue pairs; %s", sameFlags)
 	}
 	return err

@@ -55,9 +55,12 @@ func newPair(t *testing.T, server, client Options) *pair {
 		e.role = role
 		e.ctx, e.stop = context.WithCancel(t.Context())
 		t.Cleanup(func() { e.conn.Close() })
-		if options.Transport == uverbs.SRD {
+		switch options.Transport {
+		case uverbs.SRD:
 			e.host, err = Prepare(p.fabric.NewEFA(addr, rdmatest.EFAConfig{}), options)
-		} else {
+		case uverbs.DCI:
+			e.host, err = Prepare(p.fabric.NewDCDevice(addr), options)
+		default:
 			e.host, err = Prepare(p.fabric.NewDevice(addr), options)
 		}
 		expect.OK(t, err)

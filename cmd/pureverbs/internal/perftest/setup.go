@@ -24,8 +24,9 @@ type Host struct {
 	wanted   uverbs.GID // as far as -x or -d selects one
 	sendsGID bool
 	// partition is that of --pkey_index, or nil for the library's default.
-	partition *uverbs.InitAttr
-	options   Options
+	partition    *uverbs.InitAttr
+	partitionKey uint16 // or 0 for the default
+	options      Options
 	// sizeGiven says that the size is the user's, and so must not be cut to fit the transport.
 	sizeGiven bool
 }
@@ -64,7 +65,7 @@ func (h *Host) choosePartition() error {
 	if index >= len(keys) || keys[index]&^routing.FullMember == 0 {
 		return fmt.Errorf("--pkey_index %d: port %d of %s has no such partition; `pureverbs devices -v` lists those that it has", index, h.port.Number, h.device.Name())
 	}
-	h.partition = &uverbs.InitAttr{PKeyIndex: index}
+	h.partition, h.partitionKey = &uverbs.InitAttr{PKeyIndex: index}, keys[index]
 	if index == 0 { // which would mean the default
 		h.partition.PKey = keys[0]
 	}
@@ -216,6 +217,12 @@ func (s *session) allocate() (err error) {
 		if s.host.sendsGID {
 			l.local.GID = end.GID
 		}
+		l.receiver = l.qp
+		if s.Transport == uverbs.DCI {
+			if err := s.addTarget(l); err != nil {
+				return err
+			}
+		}
 	}
 	return nil
 }
@@ -243,8 +250,10 @@ func (s *session) connect(l *lane) error {
 		if err != nil {
 			return err
 		}
-		l.dest = route.Dest(remote.QPN, uverbs.DefaultQKey)
-		return l.qp.Activate()
+		l.route = route
+		if s.Transport != uverbs.DCI {
+			return l.qp.Activate()
+		}
 	}
 
 	receive, send := uverbs.ReceiveAttr{Remote: remote, Path: path, MTU: s.MTU}, uverbs.SendAttr{}
