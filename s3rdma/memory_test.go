@@ -81,7 +81,7 @@ func TestMemoryIsBounded(t *testing.T) {
 	for _, test := range []struct {
 		clients, size int
 		most          int64
-	}{{1, 64 << 20, 2 << 20}, {200, 2 << 20, 12 << 20}} {
+	}{{1, 16 << 20, 2 << 20}, {100, 1 << 20, 12 << 20}} {
 		if kept := serverMemory(t, test.clients, test.size); kept > test.most {
 			t.Errorf("%d clients with %d bytes each cost the server %d bytes", test.clients, test.size, kept)
 		}

@@ -90,9 +90,9 @@ func TestSecondGetLeavesABusyBufferAlone(t *testing.T) {
 		r.store.set("/bucket/key", []byte(object))
 		response, err := roundTrip(r.ctx, server, http.MethodGet, buffer) //nolint:bodyclose // below
 		expect.OK(t, err)
-		responses = append(responses, response)
+		responses = append(responses, response) //nolint:bodyclose // likewise
 	}
-	for i, response := range responses { //nolint:bodyclose // closed in the loop
+	for i, response := range responses {
 		got, err := io.ReadAll(response.Body)
 		expect.OK(t, errors.Join(err, response.Body.Close()))
 		wantBytes(t, got, []byte(objects[i]))

@@ -84,6 +84,8 @@ var otherCalls = []row{
 	{name: "shmem Get, 4 KiB registered", layer: heapLayer, load: call(work.OpRead, 4*kib), goal: 1.0},
 	{name: "shmem 16 StartPut of 8 B and Quiet", layer: heapLayer, load: in16s(smallCall(work.OpWrite, 8)), goal: 1.0},
 
+	{name: "s3rdma GET, 64 MiB registered", layer: objectLayer, load: call(work.OpWrite, 64*mib), goal: 1.2},
+
 	// Both members are counted, against one message.
 	{name: "shmem Barrier of two", layer: heapBarrierLayer, load: smallCall(work.OpSend, 64), goal: 3.5},
 	{name: "group Barrier of two", layer: groupBarrierLayer, load: smallCall(work.OpSend, 64), goal: 3.5},

@@ -40,6 +40,8 @@ func newSide(t testing.TB, node *testbed.Node, r row, p *plan) side {
 		return newOneWaySide(t, node, p)
 	case pooledMessageLayer, registeredMessageLayer:
 		return newMessageSide(t, node, p, r.layer == pooledMessageLayer)
+	case objectLayer:
+		return newObjectSide(t, node, p)
 	case heapLayer:
 		return newHeapSide(t, node, p)
 	case transferLayer:

@@ -39,6 +39,7 @@ const (
 	heapBarrierLayer
 	groupBarrierLayer
 	transferLayer
+	objectLayer // an s3rdma Writer for each request
 )
 
 // A load is some requests, which repeat in turn, and the queues that carry them.
@@ -74,6 +75,7 @@ func gather(op work.Op, size, sges int) request { return request{op: op, size: s
 func rc(requests ...request) load { return load{transport: uverbs.RC, requests: requests} }
 func uc(requests ...request) load { return load{transport: uverbs.UC, requests: requests} }
 func ud(requests ...request) load { return load{transport: uverbs.UD, requests: requests} }
+func dc(requests ...request) load { return load{transport: uverbs.DCI, requests: requests, srq: true} }
 
 func withSRQ(l load) load {
 	l.srq = true
@@ -140,6 +142,12 @@ var verbsLoads = []namedLoad{
 	{"UD send, 128 B inline", ud(inline(work.OpSend, 128))},
 	{"UD send, 1 KiB", ud(gather(work.OpSend, 1024, 1))},
 	{"UD send with immediate, 1 KiB in 4 SGEs", ud(gather(work.OpSendImm, 1024, 4))},
+
+	{"DC write, 8 B inline", dc(inline(work.OpWrite, 8))},
+	{"DC write, 4 KiB", dc(gather(work.OpWrite, 4096, 1))},
+	{"DC read, 4 KiB in 2 SGEs", dc(gather(work.OpRead, 4096, 2))},
+	{"DC fetch-add", dc(gather(work.OpFetchAdd, 8, 1))},
+	{"DC send, 64 B", dc(gather(work.OpSend, 64, 1))},
 
 	{"SRQ send, 64 B", withSRQ(smallSend.load)},
 	{"SRQ send, 4 KiB in 4 SGEs", withSRQ(rc(gather(work.OpSend, 4096, 4)))},

@@ -39,6 +39,8 @@ func (ps *peers) run(t testing.TB, l layer, p *plan) []run {
 	switch {
 	case l == roundTripLayer:
 		return ps.start(t, "rsocket_bench", ps.node.Addr.String()).run(t, p.summary("round-trip"), bytes)
+	case l == objectLayer:
+		return ps.start(t, "s3rdma_peer", "bench").run(t, p.summary("get"), bytes)
 	case l == oneWayLayer:
 		return ps.start(t, "rsocket_bench", ps.node.Addr.String()).run(t, p.summary("one-way"), bytes)
 	case l == heapLayer && p.first().op == work.OpRead:

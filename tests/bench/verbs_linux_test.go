@@ -74,11 +74,14 @@ func newVerbsSide(t testing.TB, node *testbed.Node, p *plan, singleGoroutine boo
 
 type pair struct {
 	sender, receiver *uverbs.QP
-	dest             work.Dest // of the receiver, on UD
+	dest             work.Dest // of the receiver, on UD and DC
 }
 
 // newPair connects its queue pairs with the timers of tests/internal/peers/rc.h.
 func newPair(t testing.TB, pd *uverbs.PD, config uverbs.QPConfig, looped bool) pair {
+	if config.Transport == uverbs.DCI {
+		return newDCPair(t, pd, config)
+	}
 	qps := make([]*uverbs.QP, 2)
 	if looped {
 		qps = qps[:1]
@@ -107,6 +110,18 @@ func newPair(t testing.TB, pd *uverbs.PD, config uverbs.QPConfig, looped bool) p
 		p.dest = ah.Dest(endpoint.QPN, endpoint.QKey)
 	}
 	return p
+}
+
+func newDCPair(t testing.TB, pd *uverbs.PD, config uverbs.QPConfig) pair {
+	target, err := pd.NewQP(uverbs.QPConfig{Transport: uverbs.DCT, RecvCQ: config.SendCQ, SRQ: config.SRQ})
+	expect.OK(t, err)
+	config.SRQ = nil
+	initiator, err := pd.NewQP(config)
+	expect.OK(t, err)
+	expect.OK(t, initiator.Activate())
+	ah, err := pd.NewAH(target.Endpoint(), uverbs.AHConfig{})
+	expect.OK(t, err)
+	return pair{sender: initiator, receiver: target, dest: ah.DCDest(target.Number(), 0)}
 }
 
 // split returns count equal pieces of the size bytes at offset.

@@ -27,6 +27,7 @@ var benchmarkTables = map[string]benchmarkTable{
 	"Scale": {"Connections", []column{
 		{"Instructions for a write", "ns/msg", 0}, {"Against one connection", "msg/one-conn", 0}, {"Instructions to set one up, both ends", "ns/set-up", 0},
 	}},
+	"ServerMemory": {"Clients × size of each object", []column{{"Server's memory, MiB", "MiB", 0}}},
 	"Streams": {"Size", []column{
 		{"Stream", "stream-µs", 0}, {"rsockets", "rsockets-blocking-µs", 0}, {"rsockets, not spinning", "rsockets-no-spin-µs", 0},
 		{"Ratio", "stream/rsockets", 1}, {"TCP in C", "tcp-c-µs", 0}, {"TCP in Go", "tcp-go-µs", 0},

@@ -48,6 +48,7 @@ var families = []struct{ label, pattern string }{
 	{"A barrier of two, against one message", `Barrier`},
 	{"`shmem`, puts and gets", `^shmem `},
 	{"`transfer`, each block of a batch", `^transfer `},
+	{"`s3rdma`, a GET of 64 MiB", `^s3rdma `},
 }
 
 func callsHeadline(record counts.Record) (table, error) {

@@ -61,12 +61,12 @@ var boots = []boot{
 	},
 	{
 		name: "mlx5-6.12", config: guest.Config{Kernel: "6.12", Device: "mlx5"}, short: true, except: []string{"./link"},
-		only: slices.Concat(everyLayer, []string{"./tests/conformance/mlx5", "./tests/interop/stock", "./tests/interop/perftest", "./provider/mlx5/mlx5dv"}),
+		only: slices.Concat(everyLayer, []string{"./tests/conformance/mlx5", "./tests/interop/stock", "./tests/interop/perftest", "./provider/mlx5/mlx5dv", "./s3rdma", "./tests/interop/s3"}),
 	},
 	{
 		name:   "mlx5-6.12-dma-buf",
-		config: guest.Config{Kernel: "6.12", Device: "mlx5", Model: connectx.Options{DMABuf: true}},
-		fixed:  packageFlags{"./tests/conformance/mlx5": {"-run=TestDMABuf", "-dma-buf"}},
+		config: guest.Config{Kernel: "6.12", Device: "mlx5", Model: connectx.Options{DMABuf: true, NoDC: true}},
+		fixed:  packageFlags{"./tests/conformance/mlx5": {"-run=TestDMABuf", "-dma-buf"}, "./tests/interop/s3": {"-run=TestDCIsFound", "-no-dc"}},
 	},
 	{
 		name:   "mlx5-6.12-two-cards",

@@ -8,7 +8,7 @@
  *
  * A plan is a "queues" line, steps with their requests, and a "run" line:
  *
- *   queues RC|UC|UD PAIRS SHARED LOOPED PLAIN LATE MAX-INLINE SLOTS SLOT-SIZE
+ *   queues RC|UC|UD|DCI PAIRS SHARED LOOPED PLAIN LATE MAX-INLINE SLOTS SLOT-SIZE
  *   step PAIR COMPLETIONS
  *   request ID RECEIVE-ID SIZE SGES INLINE SIGNALED OPERATION
  *   run LAPS
@@ -24,8 +24,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "dc.h"
 #include "laps.h"
-#include "rc.h"
 
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
@@ -34,7 +34,7 @@
 enum { DEPTH = 32, CQ_SIZE = 64, MAX_SGE = 4, HEADROOM = 64, OPERAND = 0x01020304 };
 enum { ID_RECEIVE = 1, ID_IMMEDIATE = 2 };
 
-enum { MAX_PAIRS = 64, MAX_REQUESTS = 1024, GRH_SIZE = 40, QKEY = 0x11111111 };
+enum { MAX_PAIRS = 64, MAX_REQUESTS = 1024, GRH_SIZE = 40, QKEY = 0x11111111, DC_KEY = 0x22222222 };
 
 /* How a request names its data. MIXED stands for a layout or an opcode that varies within a plan. */
 enum { INLINE, ONE_SGE, SGE_LIST, MIXED = -1 };
@@ -53,6 +53,7 @@ struct request {
 struct step {
 	struct ibv_qp *sender, *receiver;
 	struct ibv_qp_ex *sender_ex;
+	struct mlx5dv_qp_ex *initiator;
 	struct request *first, *end;
 	struct ibv_recv_wr *receives, *last_receive;
 	int completions;
@@ -184,13 +185,14 @@ static void create_cq(void)
 
 static bool read_queues(const char *line)
 {
-	char transport[3];
+	char transport[4];
 	unsigned shared, looped, max_inline;
 
-	if (plan.pd || sscanf(line, "queues %2s %u %u %u %u %u %u %u %u", transport, &plan.pairs, &shared, &looped, &plan.plain,
+	if (plan.pd || sscanf(line, "queues %3s %u %u %u %u %u %u %u %u", transport, &plan.pairs, &shared, &looped, &plan.plain,
 			      &plan.late, &max_inline, &plan.slots, &plan.slot_size) != 9)
 		return false;
-	plan.transport = !strcmp(transport, "RC") ? IBV_QPT_RC : !strcmp(transport, "UC") ? IBV_QPT_UC : !strcmp(transport, "UD") ? IBV_QPT_UD : 0;
+	plan.transport = !strcmp(transport, "RC") ? IBV_QPT_RC : !strcmp(transport, "UC") ? IBV_QPT_UC : !strcmp(transport, "UD") ? IBV_QPT_UD :
+			 !strcmp(transport, "DCI") ? IBV_QPT_DRIVER : 0;
 	if (!plan.transport || plan.pairs > MAX_PAIRS || plan.slots > MAX_REQUESTS)
 		return false;
 	size_t size = plan.slots * (2ul * plan.slot_size + HEADROOM);
@@ -204,12 +206,17 @@ static bool read_queues(const char *line)
 	create_cq();
 	if (shared)
 		plan.srq = created(ibv_create_srq(plan.pd, &(struct ibv_srq_init_attr){.attr = {DEPTH, MAX_SGE, 0}}), "create SRQ");
-	if (plan.transport == IBV_QPT_UD) {
+	if (plan.transport == IBV_QPT_UD || plan.transport == IBV_QPT_DRIVER) {
 		struct ibv_ah_attr path = path_to_self();
 
 		plan.ah = created(ibv_create_ah(plan.pd, &path), "create AH");
 	}
 	for (unsigned i = 0; i < plan.pairs; i++) {
+		if (plan.transport == IBV_QPT_DRIVER) {
+			plan.senders[i] = created(dc_initiator(&port, plan.pd, plan.cq, (struct ibv_qp_cap){DEPTH, 0, MAX_SGE, 0, max_inline}), "create DCI");
+			plan.receivers[i] = created(dc_target(&port, plan.pd, plan.cq, plan.srq, DC_KEY), "create DCT");
+			continue;
+		}
 		plan.senders[i] = create_qp(max_inline, looped);
 		plan.receivers[i] = looped ? plan.senders[i] : create_qp(max_inline, false);
 		bring_up(plan.senders[i], plan.receivers[i]);
@@ -229,6 +236,8 @@ static bool read_step(const char *line)
 	*plan.steps_end++ = (struct step){.sender = plan.senders[pair], .sender_ex = ibv_qp_to_qp_ex(plan.senders[pair]),
 					  .receiver = plan.receivers[pair], .completions = completions,
 					  .first = plan.requests_end, .end = plan.requests_end};
+	if (plan.transport == IBV_QPT_DRIVER)
+		plan.steps_end[-1].initiator = mlx5dv_qp_ex_from_ibv_qp_ex(plan.steps_end[-1].sender_ex);
 	return true;
 }
 
@@ -249,7 +258,7 @@ static void set_operands(struct request *r, const struct step *step)
 	struct ibv_send_wr *wr = &r->send;
 	uintptr_t remote = (uintptr_t)r->remote_data;
 
-	if (plan.ah) {
+	if (plan.transport == IBV_QPT_UD) {
 		wr->wr.ud.ah = plan.ah;
 		wr->wr.ud.remote_qpn = step->receiver->qp_num;
 		wr->wr.ud.remote_qkey = QKEY;
@@ -275,7 +284,7 @@ static void set_operands(struct request *r, const struct step *step)
 
 static void add_receive(struct request *r, struct step *step, uint64_t id)
 {
-	unsigned header = plan.ah ? GRH_SIZE : 0, count = r->send.opcode == IBV_WR_RDMA_WRITE_WITH_IMM ? 0 : r->send.num_sge;
+	unsigned header = plan.transport == IBV_QPT_UD ? GRH_SIZE : 0, count = r->send.opcode == IBV_WR_RDMA_WRITE_WITH_IMM ? 0 : r->send.num_sge;
 
 	split(r->scatter, count, r->remote_data - header, header + r->size);
 	r->receive = (struct ibv_recv_wr){.wr_id = id, .sg_list = r->scatter, .num_sge = count};
@@ -348,9 +357,10 @@ static void tear_down(void)
  */
 
 /* A plan has at most one of these. A PLAIN one has lone reads, writes or sends, of one SGE. */
-enum setting { CONNECTED, DATAGRAM, PLAIN, LATE };
+enum setting { CONNECTED, DATAGRAM, DYNAMIC, PLAIN, LATE };
 
-ALWAYS_INLINE void build(struct ibv_qp_ex *qp, const struct request *r, int opcode, int layout, bool datagram)
+ALWAYS_INLINE void build(struct ibv_qp_ex *qp, const struct request *r, int opcode, int layout, enum setting setting,
+			 struct mlx5dv_qp_ex *initiator, uint32_t target)
 {
 	const struct ibv_send_wr *wr = &r->send;
 
@@ -373,7 +383,9 @@ ALWAYS_INLINE void build(struct ibv_qp_ex *qp, const struct request *r, int opco
 	case IBV_WR_LOCAL_INV: ibv_wr_local_inv(qp, wr->invalidate_rkey); return;
 	default: __builtin_unreachable();
 	}
-	if (datagram)
+	if (setting == DYNAMIC)
+		mlx5dv_wr_set_dc_addr(initiator, plan.ah, target, DC_KEY);
+	if (setting == DATAGRAM)
 		ibv_wr_set_ud_addr(qp, wr->wr.ud.ah, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey);
 	switch (layout == MIXED ? r->layout : layout) {
 	case INLINE: ibv_wr_set_inline_data(qp, r->local_data, r->size); break;
@@ -447,10 +459,12 @@ ALWAYS_INLINE uint64_t lap_as(bool builders, bool extended_poll, int opcode, int
 					 ibv_post_recv(step->receiver, step->receives, &bad_receive), "post receive");
 		if (builders) {
 			struct ibv_qp_ex *qp = step->sender_ex;
+			struct mlx5dv_qp_ex *initiator = step->initiator;
+			uint32_t target = step->receiver->qp_num;
 
 			ibv_wr_start(qp);
 			for (const struct request *r = step->first; r < step->end; r++)
-				build(qp, r, opcode, layout, setting == DATAGRAM);
+				build(qp, r, opcode, layout, setting, initiator, target);
 			check(ibv_wr_complete(qp), "post send");
 		} else {
 			check(ibv_post_send(step->sender, &step->first->send, &bad_send), "post send");
@@ -513,7 +527,11 @@ ALWAYS_INLINE uint64_t lap_by_setting(bool builders, bool extended_poll)
 		return lap_as(builders, extended_poll, IBV_WR_RDMA_WRITE, ONE_SGE, PLAIN);
 	if (plan.late)
 		return lap_by_opcode(builders, extended_poll, LATE);
-	return plan.ah ? lap_by_opcode(builders, extended_poll, DATAGRAM) : lap_by_opcode(builders, extended_poll, CONNECTED);
+	if (!plan.ah)
+		return lap_by_opcode(builders, extended_poll, CONNECTED);
+	if (builders && plan.transport == IBV_QPT_DRIVER)
+		return lap_by_opcode(builders, extended_poll, DYNAMIC);
+	return lap_by_opcode(builders, extended_poll, DATAGRAM);
 }
 
 static uint64_t lap_post_poll(void) { return lap_by_setting(false, false); }
@@ -561,12 +579,15 @@ static bool read_run(const char *line)
 
 	if (sscanf(line, "run %u", &laps) != 1 || !plan.pd)
 		return false;
-	run_way("post_send, poll_cq", lap_post_poll, laps);
+	bool has_post_send = plan.transport != IBV_QPT_DRIVER;
+
+	if (has_post_send)
+		run_way("post_send, poll_cq", lap_post_poll, laps);
 	run_way("wr, poll_cq", lap_wr_poll, laps);
-	if (has_extended_poll) {
+	if (has_extended_poll && has_post_send)
 		run_way("post_send, start_poll", lap_post_start, laps);
+	if (has_extended_poll)
 		run_way("wr, start_poll", lap_wr_start, laps);
-	}
 	tear_down();
 	end_result();
 	return true;
