@@ -66,6 +66,7 @@ var otherCalls = []row{
 	{name: "qp CompareSwap", layer: connLayer, load: call(work.OpCompareSwap, 8), goal: 1.8},
 	{name: "qp Send and Recv, 4 KiB", layer: connLayer, load: plainCall(work.OpSend, 4*kib), goal: 2.3},
 	{name: "qp Do, 16 writes of 4 KiB registered", layer: doLayer, load: in16s(call(work.OpWrite, 4*kib)), goal: 1.3},
+	{name: "qp Start, 16 writes of 8 B", layer: startLayer, load: in16s(smallCall(work.OpWrite, 8)), goal: 1.3},
 
 	{name: "qp Write, 4 KiB, 64 callers", layer: connLayer, load: plainCall(work.OpWrite, 4*kib), goal: 3.5, callers: crowd},
 	{name: "qp Read, 4 KiB registered, 64 callers", layer: connLayer, load: call(work.OpRead, 4*kib), goal: 3.5, callers: crowd},

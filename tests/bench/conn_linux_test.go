@@ -144,6 +144,14 @@ func newCrowdSide(t testing.TB, c *connPair, op work.Op, callers int) side {
 	return &callSide{run: together(t, tasks...), count: callers * crowdRounds, check: check}
 }
 
+func startAndWait(conn *qp.Conn, ctx context.Context, reqs ...work.Send) error { //nolint:revive // It stands in for the method Do.
+	op, err := conn.Start(reqs...)
+	if err != nil {
+		return err
+	}
+	return op.Wait(ctx)
+}
+
 // newBatchSide makes one call of do for each batch of writes.
 func newBatchSide(t testing.TB, node *testbed.Node, p *plan, do func(*qp.Conn, context.Context, ...work.Send) error) side {
 	c, ctx, batch := newConnPair(t, node, p), t.Context(), p.batch()

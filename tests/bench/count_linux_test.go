@@ -34,6 +34,8 @@ func newSide(t testing.TB, node *testbed.Node, r row, p *plan) side {
 		return newConnSide(t, node, p, r.callers)
 	case doLayer:
 		return newBatchSide(t, node, p, (*qp.Conn).Do)
+	case startLayer:
+		return newBatchSide(t, node, p, startAndWait)
 	case roundTripLayer:
 		return newRoundTripSide(t, node, p)
 	case oneWayLayer:

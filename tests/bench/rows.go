@@ -31,6 +31,7 @@ const (
 	verbsLayer layer = iota
 	connLayer        // a blocking call of qp.Conn for each request
 	doLayer          // Conn.Do for each batch
+	startLayer       // Conn.Start and Op.Wait for each batch
 	roundTripLayer
 	oneWayLayer
 	pooledMessageLayer     // Sender.SendBuffer
