@@ -123,7 +123,7 @@ func (c *Conn) CompareSwap(ctx context.Context, at work.Remote, compare, swap ui
 	return old, named("compare-swap", err)
 }
 
-// Do posts requests in order, with one doorbell if they fit the queue, and waits for
+// Do posts requests in order, with at most one doorbell for every 16 that fit the queue, and waits for
 // them all. If one is malformed, none is posted. Each may have 4 SGEs or 88 inline
 // bytes. IDs and the Unsignaled flag are ignored. If any has an SGE, cancelling Do once the first
 // is posted ends the connection. Start has a wait that can be cancelled freely.

@@ -85,8 +85,8 @@ func (p *Peer) Addr() net.Addr { return p.addr }
 func (p *Peer) UserData() []byte { return p.greeting.userData }
 
 // Reply sends a message back, for [Sender.Recv] or fi_recv, and waits until it has gone. If
-// the peer has several that it has not taken, that takes until it does. If ctx ends
-// while the message is on its way, so does the connection.
+// the peer has several that it has not taken, that takes until it does. If ctx ends while the
+// message is on its way, it may still arrive. Over TCP the connection then ends.
 func (p *Peer) Reply(ctx context.Context, message []byte) error {
 	if err := p.reply(ctx, message); err != nil {
 		return &net.OpError{Op: "reply", Net: p.receiver.network, Source: p.receiver.addr, Addr: p.addr, Err: err}

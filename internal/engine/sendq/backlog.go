@@ -92,6 +92,10 @@ func (q *Queue) enqueue(r *work.Send, s *submission, mode Mode) *list {
 // admit stages a request, and notes who is to hear of its end.
 func (q *Queue) admit(r *work.Send, s *submission, mode Mode) {
 	q.stage(r, mode)
+	q.noteStaged(s, mode)
+}
+
+func (q *Queue) noteStaged(s *submission, mode Mode) {
 	s.last = q.staged
 	if s.op != nil {
 		s.op.last = q.staged

@@ -2,7 +2,6 @@ package sendq
 
 import (
 	"errors"
-	"fmt"
 	"math"
 	"unsafe"
 
@@ -127,54 +126,4 @@ func (q *Queue) submitIndirectly(r *work.Send, s *submission, mode Mode) error {
 		q.ring()
 	}
 	return nil
-}
-
-// submitAll takes all of reqs in their order, with one doorbell if they fit the queue, or else none of them.
-func (q *Queue) submitAll(reqs []work.Send, s *submission, mode Mode) error {
-	if q.state == ended {
-		return q.err
-	}
-	for i := range reqs {
-		r := &reqs[i]
-		checked, err := q.rules.Check(r)
-		if err == nil && IsMessage(r.Op) {
-			err = q.admitMessage(r.Op, uint64(checked.Len))
-		}
-		if err != nil {
-			if len(reqs) > 1 {
-				err = fmt.Errorf("request %d: %w", i, err)
-			}
-			return err
-		}
-	}
-	for i := range reqs {
-		r, own := &reqs[i], mode
-		if i < len(reqs)-1 {
-			own |= partial | More
-		}
-		if IsMessage(r.Op) {
-			own |= q.messageMode
-		}
-		if q.enqueue(r, s, own) == &q.uncredited {
-			mode |= inOrder
-		}
-	}
-	q.ring()
-	return nil
-}
-
-// Start hands over requests, whose outcome op then has. They follow all that were started before.
-func (q *Queue) Start(op *Op, reqs []work.Send) error {
-	op.queue = q
-	s := submission{op: op}
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	switch {
-	case len(reqs) == 0:
-		op.finish(q.err)
-		return q.err
-	case q.waiting >= MaxBacklog:
-		return errBacklogFull
-	}
-	return q.submitAll(reqs, &s, inOrder)
 }

@@ -1,0 +1,106 @@
+package sendq
+
+import (
+	"fmt"
+
+	"github.com/pureverbs/pureverbs/work"
+)
+
+// directRun is how many requests that go straight to the device share a doorbell. The device works on them while the next are written.
+const directRun = 16
+
+// Start hands over requests, whose outcome op then has. They follow all that were started before.
+func (q *Queue) Start(op *Op, reqs []work.Send) error {
+	op.queue = q
+	s := submission{op: op}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	switch {
+	case len(reqs) == 0:
+		op.finish(q.err)
+		return q.err
+	case q.waiting >= MaxBacklog:
+		return errBacklogFull
+	}
+	return q.submitAll(reqs, &s, inOrder)
+}
+
+// submitAll takes all of reqs in their order, or else none of them. mu is held, here and below.
+func (q *Queue) submitAll(reqs []work.Send, s *submission, mode Mode) error {
+	if q.state == ended {
+		return q.err
+	}
+	messages, mayBeHeld, err := q.checkAll(reqs)
+	if err != nil {
+		return err
+	}
+	hasCredits := q.terms.Window == 0 || messages <= q.credits
+	if q.isIdle() && q.uncredited.first == nil && hasCredits && !mayBeHeld && q.staged-q.retired+Ticket(len(reqs)) <= q.capacity {
+		if q.terms.Window > 0 {
+			q.credits -= messages
+		}
+		q.postAll(reqs)
+		q.noteStaged(s, mode)
+		return nil
+	}
+	for i := range reqs {
+		r, own := &reqs[i], mode
+		if i < len(reqs)-1 {
+			own |= partial | More
+		}
+		if IsMessage(r.Op) {
+			own |= q.messageMode
+		}
+		if q.enqueue(r, s, own) == &q.uncredited {
+			mode |= inOrder
+		}
+	}
+	q.ring()
+	return nil
+}
+
+// checkAll counts the messages, and reports whether any request is of a kind that may need a hold or an escape.
+func (q *Queue) checkAll(reqs []work.Send) (messages int, mayBeHeld bool, err error) {
+	for i := range reqs {
+		r := &reqs[i]
+		checked, err := q.rules.Check(r)
+		if err == nil && IsMessage(r.Op) {
+			messages++
+			err = q.admitMessage(r.Op, uint64(checked.Len))
+		}
+		if err != nil {
+			if len(reqs) > 1 {
+				err = fmt.Errorf("request %d: %w", i, err)
+			}
+			return 0, false, err
+		}
+		if checked.Len == 0 || q.holdsAtomics && atomics.Has(r.Op) {
+			mayBeHeld = true
+		}
+	}
+	return messages, mayBeHeld, nil
+}
+
+// postAll posts valid requests that have nothing to wait for. Their data is not copied, and they stay unchanged.
+func (q *Queue) postAll(reqs []work.Send) {
+	var run [directRun]work.Send
+	for len(reqs) > 0 {
+		n := min(len(reqs), len(run))
+		for i := range reqs[:n] {
+			r, mode := &run[i], Mode(0)
+			run[i] = reqs[i]
+			r.ID, r.Flags = uint64(q.staged), r.Flags|work.Unsignaled
+			if IsMessage(r.Op) {
+				mode = counted
+			}
+			q.takeSlot(r.Op, mode)
+		}
+		run[n-1].Flags &^= work.Unsignaled
+		if q.state == running {
+			if _, err := q.qp.PostSend(run[:n]...); err != nil {
+				q.breakDown(err) // they end with the connection's error
+			}
+		}
+		reqs = reqs[n:]
+	}
+}
