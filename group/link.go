@@ -116,7 +116,7 @@ func (g *Group) connect(ctx context.Context, rank int, config LinkConfig) (*Link
 // An endHandler is the Handler of a connection with DirectRecv, which has no messages for it.
 type endHandler func(error)
 
-func (endHandler) Message(conn *session.Conn, message session.Message) { conn.Release(message) }
+func (endHandler) Message(conn *session.Conn, message session.Message) { conn.Release(&message) }
 
 func (h endHandler) Ended(_ *session.Conn, err error) { h(err) }
 

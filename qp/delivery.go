@@ -51,6 +51,6 @@ func (d *Domain) Recv(ctx context.Context) (Delivery, error) {
 // Release gives the buffer back, and lets the peer send another message. It does nothing the second time, or if Err is set.
 func (d Delivery) Release() {
 	if l, held := d.lease.End(); held {
-		l.conn.Release(l.message)
+		l.conn.Release(&l.message)
 	}
 }

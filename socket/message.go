@@ -51,7 +51,7 @@ var leases lease.Pool[session.Message]
 func (m Message) Release() {
 	if buffer, held := m.lease.End(); held {
 		m.From.receiver.lent.Add(-1)
-		m.From.release(buffer)
+		m.From.release(&buffer)
 	}
 }
 
@@ -70,7 +70,7 @@ type Peer struct {
 	closeErr error
 }
 
-func (p *Peer) release(buffer session.Message) {
+func (p *Peer) release(buffer *session.Message) {
 	if p.rdma != nil {
 		p.rdma.Release(buffer)
 	} else {

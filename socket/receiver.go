@@ -109,7 +109,7 @@ func (r *Receiver) Next(ctx context.Context) (Message, error) {
 	default:
 		r.lent.Add(-1)
 		m.Data = bytes.Clone(m.Data)
-		a.from.release(a.buffer)
+		a.from.release(&a.buffer)
 	}
 	return m, nil
 }
@@ -157,7 +157,7 @@ func (r *Receiver) deliver(p *Peer, buffer session.Message) {
 func (r *Receiver) push(a *queued) {
 	r.mu.Lock()
 	if r.err != net.ErrClosed {
-		r.queue.Push(*a)
+		*r.queue.Extend() = *a
 		r.readable.Signal()
 	}
 	r.mu.Unlock()

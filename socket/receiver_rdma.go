@@ -75,7 +75,7 @@ func (p *rdmaPeer) Message(conn *session.Conn, m session.Message) {
 		conn.Fail(p.refused)
 	}
 	if p.refused != nil {
-		conn.Release(m)
+		conn.Release(&m)
 		return
 	}
 	p.receiver.deliver(p.Peer, m)

@@ -17,7 +17,7 @@ func (s *Sender) Recv(ctx context.Context, p []byte) (int, error) {
 	}
 	n := copy(p, reply.Data)
 	if s.rdma != nil {
-		s.rdma.conn.Release(reply)
+		s.rdma.conn.Release(&reply)
 	} else {
 		s.tcp.spare <- reply.Data
 	}

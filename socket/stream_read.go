@@ -22,49 +22,51 @@ func (r *reader) await(conn *session.Conn) error {
 	if r.err != nil {
 		return r.err
 	}
-	chunk, err := conn.Next(r.deadline)
-	if err != nil {
+	if err := conn.Next(r.deadline, &r.chunk); err != nil {
 		return err
 	}
-	r.take(conn, chunk)
+	r.open(conn)
 	return r.err
 }
 
-func (r *reader) take(conn *session.Conn, chunk session.Message) {
-	r.chunk, r.unread = chunk, chunk.Data
-	if len(chunk.Data) == 0 {
-		r.err = protocolError("it sent a chunk without data")
-		conn.Fail(r.err)
+// open starts on a new chunk.
+func (r *reader) open(conn *session.Conn) {
+	r.unread = r.chunk.Data
+	if len(r.unread) == 0 {
+		r.refuseChunk(conn)
 	}
+}
+
+func (r *reader) refuseChunk(conn *session.Conn) {
+	r.err = protocolError("it sent a chunk without data")
+	conn.Fail(r.err)
 }
 
 // consume drops n unread bytes, and gives the chunk back after its last.
 func (r *reader) consume(conn *session.Conn, n int) {
 	r.unread = r.unread[n:]
 	if len(r.unread) == 0 {
-		conn.Release(r.chunk)
+		conn.Release(&r.chunk)
 	}
 }
 
 func (s *stream) Read(p []byte) (n int, err error) {
 	r := &s.in
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	if len(p) == 0 && !s.closed.Load() {
-		return 0, nil
+	if len(p) > 0 || s.closed.Load() {
+		err = r.await(s.conn)
 	}
-	if err := r.await(s.conn); err != nil {
-		return 0, s.explain(&r.direction, err)
-	}
-	for len(r.unread) > 0 && n < len(p) {
+	for err == nil && len(r.unread) > 0 && n < len(p) {
 		copied := copy(p[n:], r.unread)
 		r.consume(s.conn, copied)
 		n += copied
-		if n < len(p) {
-			if chunk, arrived := s.conn.TryNext(); arrived {
-				r.take(s.conn, chunk)
-			}
+		if n < len(p) && s.conn.TryNext(&r.chunk) {
+			r.open(s.conn)
 		}
+	}
+	r.mu.Unlock()
+	if err != nil {
+		return 0, s.explain(&r.direction, err)
 	}
 	return n, nil
 }

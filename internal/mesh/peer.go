@@ -110,7 +110,7 @@ func (p *peer) loss() error {
 // Message makes a peer the Handler of its lanes.
 func (p *peer) Message(lane *session.Conn, message session.Message) {
 	p.receive(message.Data)
-	lane.Release(message)
+	lane.Release(&message)
 }
 
 func (p *peer) receive(b []byte) {

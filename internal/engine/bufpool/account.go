@@ -18,11 +18,12 @@ type Account struct {
 func (p *Pool) NewAccount() Account { return Account{pool: p} }
 
 // Get returns a buffer of at least size bytes, at most MaxSize, and waits for one if need be.
-func (a *Account) Get(ctx context.Context, size int) (*Buffer, error) {
+func (a *Account) Get(ctx context.Context, size int) (b *Buffer, err error) {
 	p := a.pool
 	p.mu.Lock()
-	b, err := p.take(a, size)
-	if b == nil && err == nil {
+	if k := &p.classes[p.classOf(size)]; p.hasReady(a, k) {
+		b = p.lend(a, k)
+	} else {
 		b, err = a.await(ctx, size)
 	}
 	p.mu.Unlock()
@@ -30,7 +31,11 @@ func (a *Account) Get(ctx context.Context, size int) (*Buffer, error) {
 }
 
 func (a *Account) await(ctx context.Context, size int) (*Buffer, error) {
-	for p := a.pool; ; {
+	p := a.pool
+	if b, err := p.take(a, size); b != nil || err != nil {
+		return b, err
+	}
+	for {
 		// The timer also rescues a waiter whose signal went to one that could not use it.
 		p.watchForStalls()
 		if err := p.returned.Wait(ctx, p.set, &p.mu); err != nil {

@@ -48,7 +48,14 @@ var errDeviceMemory = fault.Invalid("the slice starts in device memory, which th
 
 // CheckCopyable returns an error if the CPU must not touch p.
 func (a *Account) CheckCopyable(p []byte) error {
-	if !a.pool.regions.AllAllocated() && a.pool.kindAt(p) == region.Device {
+	if a.pool.regions.AllAllocated() {
+		return nil
+	}
+	return a.pool.checkKind(p)
+}
+
+func (p *Pool) checkKind(b []byte) error {
+	if p.kindAt(b) == region.Device {
 		return errDeviceMemory
 	}
 	return nil

@@ -96,13 +96,15 @@ func (p *Pool) classOf(size int) int {
 	return index
 }
 
-// take returns nil if the account has to wait. mu is held, here and below.
+// hasReady reports whether an ordinary buffer can be lent without more ado. mu is held, here and below.
+func (p *Pool) hasReady(a *Account, k *class) bool {
+	return k.free != nil && !k.oversize && p.lent+k.size <= p.budget && !a.closed && !p.closed
+}
+
+// take returns nil if the account has to wait.
 func (p *Pool) take(a *Account, size int) (*Buffer, error) {
 	index := p.classOf(size)
 	k := &p.classes[index]
-	if k.free != nil && !k.oversize && p.lent+k.size <= p.budget && !a.closed && !p.closed {
-		return p.lend(a, k), nil
-	}
 	if a.closed || p.closed {
 		return nil, uverbs.ErrClosed
 	}

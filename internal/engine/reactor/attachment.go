@@ -13,6 +13,7 @@ import (
 type sharedCQ struct {
 	cq             *uverbs.CQ
 	size, reserved int
+	next           *sharedCQ // in the poller's list, which its turn guards
 }
 
 // An Attachment is one queue pair's share of a Poller. Its life is Reserve, Attach and Detach.
@@ -76,6 +77,7 @@ func (p *Poller) addCQ(completions int) (*sharedCQ, error) {
 	verbs.OnEvent(cq, p.takeEvent)
 	p.Exclusively(func() {
 		if p.broken.Load() == nil {
+			p.polled, queue.next = queue, p.polled
 			p.cqs.Store(new(append(slices.Clone(*p.cqs.Load()), cq)))
 		}
 	})

@@ -35,7 +35,9 @@ func (c *Cond) Wait(ctx context.Context, set *Set, mu *sync.Mutex) error {
 		c.spinning++
 		c.waiting++
 		mu.Unlock()
-		c.spinner.Until(ctx, set, &c.signals, target)
+		if !set.pollers[0].Poll() || c.signals.Load() < target {
+			c.spinner.Until(ctx, set, &c.signals, target)
+		}
 		mu.Lock()
 		if c.unclaimed > 0 {
 			c.unclaimed--

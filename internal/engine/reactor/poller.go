@@ -24,7 +24,9 @@ type Poller struct {
 	recent     [recentSize]*Attachment // by the low bits of their numbers
 	byNumber   map[uint32]*Attachment
 	attached   []*Attachment
-	cqs        atomic.Pointer[[]*uverbs.CQ] // none once it is broken
+	strays     Attachment
+	polled     *sharedCQ                    // the first of a list; nil once it is broken
+	cqs        atomic.Pointer[[]*uverbs.CQ] // the same, for arming
 	broken     atomic.Pointer[error]
 
 	_ cpu.CacheLinePad
@@ -50,29 +52,68 @@ const (
 func newPoller(r *Reactor) *Poller {
 	p := &Poller{reactor: r, byNumber: map[uint32]*Attachment{}}
 	p.cqs.Store(new([]*uverbs.CQ))
+	p.strays.sink = straySink(r.config.Stray)
 	p.startArm, p.startStandIn = p.arm, p.standIn
 	return p
 }
 
 // Poll delivers a batch of completions, unless another goroutine is polling. It reports whether there were any.
 func (p *Poller) Poll() (found bool) {
-	if !p.turn.CompareAndSwap(turnFree, turnTaken) {
-		return false
-	}
-	for _, cq := range *p.cqs.Load() {
-		n, err := cq.Poll(p.batch[:])
-		if n > 0 {
-			p.dispatch(p.batch[:n])
-			found = true
-		} else if err != nil {
-			p.breakDown(err)
+	return p.turn.CompareAndSwap(turnFree, turnTaken) && p.deliver(true)
+}
+
+// deliver needs the turn, and may give it up. It polls each CQ once, and gives each run of one queue pair's completions to its Sink.
+func (p *Poller) deliver(yieldTurn bool) (found bool) {
+	for queue := p.polled; queue != nil; queue = queue.next {
+		n, err := queue.cq.Poll(p.batch[:])
+		if n == 0 {
+			if err != nil {
+				p.breakDown(err)
+				break
+			}
+			continue
+		}
+		found = true
+		memorder.StoreRelease(&p.deliveries, p.deliveries+1)
+		for start, end := 0, 1; start < n; start, end = end, end+1 {
+			number := p.batch[start%batchSize].QPN
+			for end < n && p.batch[end%batchSize].QPN == number {
+				end++
+			}
+			a := p.recent[number%recentSize]
+			if a == nil || a.number != number {
+				a = p.lookUp(number)
+			}
+			a.sink.Complete(p.batch[start:end])
 		}
 	}
-	if !p.turn.CompareAndSwap(turnTaken, turnFree) {
+	if yieldTurn && !p.turn.CompareAndSwap(turnTaken, turnFree) {
 		p.payTurn()
 	}
 	return found
 }
+
+func (p *Poller) lookUp(number uint32) *Attachment {
+	a := p.byNumber[number]
+	if a == nil {
+		return &p.strays
+	}
+	p.recent[number%recentSize] = a
+	return a
+}
+
+// A straySink is a Config.Stray, which may be nil, as the Sink of queue pairs that are not attached.
+type straySink func(*work.Completion)
+
+func (s straySink) Complete(completions []work.Completion) {
+	for i := 0; i < len(completions) && s != nil; i++ {
+		s(&completions[i])
+	}
+}
+
+func (straySink) Fail(error) {}
+
+func (straySink) Tick() int { return 0 }
 
 // payTurn empties the CQs, for as long as others ask for that meanwhile, and gives up the turn.
 func (p *Poller) payTurn() (found bool) {
@@ -112,54 +153,11 @@ func (p *Poller) Flush() { p.Exclusively(func() { p.deliverAll() }) }
 
 // deliverAll needs the turn. A short batch proves nothing, since completions that package uverbs has set aside come in one of their own.
 func (p *Poller) deliverAll() (found bool) {
-	for _, cq := range *p.cqs.Load() {
-		// Under steady traffic a CQ is never empty. After so many batches, all that is left in it is newer than the call.
-		for batches := 2*p.reactor.maxCQSize/batchSize + 2; batches > 0; batches-- {
-			n, err := cq.Poll(p.batch[:])
-			if err != nil {
-				p.breakDown(err)
-			}
-			if n == 0 {
-				break
-			}
-			p.dispatch(p.batch[:n])
-			found = true
-		}
+	// Under steady traffic a CQ is never empty. After so many batches, all that is left in it is newer than the call.
+	for batches := 2*p.reactor.maxCQSize/batchSize + 2; batches > 0 && p.deliver(false); batches-- {
+		found = true
 	}
 	return found
-}
-
-// dispatch gives each run of one queue pair's completions to its Sink.
-func (p *Poller) dispatch(batch []work.Completion) {
-	memorder.StoreRelease(&p.deliveries, p.deliveries+1)
-	for {
-		number, end := batch[0].QPN, 1
-		for end < len(batch) && batch[end].QPN == number {
-			end++
-		}
-		a := p.recent[number%recentSize]
-		if a == nil || a.number != number {
-			a = p.byNumber[number]
-			p.recent[number%recentSize] = a
-		}
-		if a != nil {
-			a.sink.Complete(batch[:end])
-		} else {
-			p.dispatchStrays(batch[:end])
-		}
-		if end == len(batch) {
-			return
-		}
-		batch = batch[end:]
-	}
-}
-
-func (p *Poller) dispatchStrays(completions []work.Completion) {
-	if stray := p.reactor.config.Stray; stray != nil {
-		for i := range completions {
-			stray(&completions[i])
-		}
-	}
 }
 
 // breakDown needs the turn.
@@ -167,6 +165,7 @@ func (p *Poller) breakDown(cause error) {
 	if !p.broken.CompareAndSwap(nil, &cause) {
 		return
 	}
+	p.polled = nil
 	p.cqs.Store(new([]*uverbs.CQ))
 	for _, a := range p.attached {
 		a.sink.Fail(cause)

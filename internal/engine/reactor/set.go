@@ -26,6 +26,9 @@ func (s *Set) all() []*Poller {
 	return s.pollers
 }
 
+// First returns the first poller, which is quicker to call if it is the only one.
+func (s *Set) First() *Poller { return s.pollers[0] }
+
 // Poll gives each poller one try, and reports whether any had completions.
 func (s *Set) Poll() (found bool) {
 	for _, p := range s.all() {

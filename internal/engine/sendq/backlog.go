@@ -66,7 +66,7 @@ func (l *list) remove(e *entry) {
 }
 
 // enqueue takes a valid request as far as it can go without a doorbell. It returns the list in which that waits, or nil if it is staged.
-func (q *Queue) enqueue(r *work.Send, s *submission, mode Mode) *list {
+func (q *Queue) enqueue(r *work.Send, size uint32, s *submission, mode Mode) *list {
 	if mode&(charged|inOrder) != 0 {
 		if q.uncredited.first != nil || mode&charged != 0 && q.credits == 0 {
 			q.uncredited.insert(q.newEntry(r, s, mode), nil)
@@ -78,7 +78,8 @@ func (q *Queue) enqueue(r *work.Send, s *submission, mode Mode) *list {
 		}
 	}
 	if q.state == running && q.hasRoom() {
-		q.admit(r, s, mode)
+		q.stage(r, size, mode)
+		q.noteStaged(s, mode)
 		return nil
 	}
 	var before *entry
@@ -89,23 +90,21 @@ func (q *Queue) enqueue(r *work.Send, s *submission, mode Mode) *list {
 	return &q.overflow
 }
 
-// admit stages a request, and notes who is to hear of its end.
-func (q *Queue) admit(r *work.Send, s *submission, mode Mode) {
-	q.stage(r, mode)
-	q.noteStaged(s, mode)
-}
-
+// noteStaged follows the staging of a request, and notes who is to hear of its end.
 func (q *Queue) noteStaged(s *submission, mode Mode) {
 	s.last = q.staged
+	if s.to != nil || s.op != nil {
+		q.noteListeners(s, mode)
+	}
+}
+
+func (q *Queue) noteListeners(s *submission, mode Mode) {
 	if s.op != nil {
 		s.op.last = q.staged
 	}
-	if mode&partial == 0 && (s.to != nil || s.op != nil) {
-		q.noteEnd(s)
+	if mode&partial != 0 {
+		return
 	}
-}
-
-func (q *Queue) noteEnd(s *submission) {
 	n := notice{ticket: q.staged, to: s.to, id: s.id, op: s.op}
 	if s.op != nil && s.op.untilStaged {
 		s.op.finish(nil)
@@ -176,7 +175,8 @@ func (q *Queue) advance() {
 		q.overflow.insert(e, nil)
 	}
 	for e := q.overflow.first; e != nil && q.state == running && q.hasRoom(); e = q.overflow.first {
-		q.admit(&e.request, &e.to, e.mode)
+		q.stage(&e.request, uint32(Length(&e.request)), e.mode)
+		q.noteStaged(&e.to, e.mode)
 		q.discard(&q.overflow, e)
 	}
 	q.ring()

@@ -30,40 +30,41 @@ const (
 	quickBytes = 4096
 )
 
-// stage appends a valid request, for which there is room, to the batch.
-func (q *Queue) stage(r *work.Send, mode Mode) {
-	if mode&counted != 0 && mode&Last == 0 && q.terms.Escape != nil && Length(r) == 0 {
-		q.stageEscape(r)
-	}
+// stage appends a valid request of so many bytes, for which there is room, to the batch.
+func (q *Queue) stage(r *work.Send, size uint32, mode Mode) {
+	held := (size == 0 || q.holdsAtomics) && q.prepareFor(r, size, mode)
 	// A request reports for the one before it, unless that would keep another caller waiting for something slow.
-	reportsForPrevious := q.lastHasMore || mode&More == 0 && q.isQuick(r, mode)
-	if q.mustHold(r) {
-		q.addHold(r, mode)
-		reportsForPrevious = false
-	}
 	n := len(q.next)
-	if reportsForPrevious && n > 0 && q.unsignaled < q.maxUnsignaled {
+	if n > 0 && !held && q.unsignaled < q.maxUnsignaled && (q.lastHasMore || q.isQuick(r.Op, size, mode)) {
 		q.next[n-1].Flags |= work.Unsignaled
 		q.unsignaled++
 	} else {
 		q.unsignaled = 0
 	}
-	own := q.extend()
-	copyRequest(own, r)
-	own.ID = uint64(q.staged)
 	q.lastHasMore = mode&More != 0
 	q.takeSlot(r.Op, mode)
+	own := q.extend()
+	own.ID = uint64(q.staged - 1)
+	copyRequest(own, r)
 }
 
-func (q *Queue) stageEscape(r *work.Send) {
-	if op, imm, needed := q.terms.Escape(r.Op, r.Imm); needed {
-		q.stage(&work.Send{Op: op, Imm: imm}, Control|More)
+// prepareFor stages the escape and adds the hold that a request may need. It reports whether the request is held.
+func (q *Queue) prepareFor(r *work.Send, size uint32, mode Mode) (held bool) {
+	if size == 0 && mode&(counted|Last) == counted && q.terms.Escape != nil {
+		if op, imm, needed := q.terms.Escape(r.Op, r.Imm); needed {
+			q.stage(&work.Send{Op: op, Imm: imm}, 0, Control|More)
+		}
 	}
+	if q.obstacle(r) <= q.retired {
+		return false
+	}
+	q.addHold(r, mode)
+	return true
 }
 
 // isQuick leaves out a message without flow control, which may wait at the peer for any time.
-func (q *Queue) isQuick(r *work.Send, mode Mode) bool {
-	return (!IsMessage(r.Op) || q.terms.Window > 0) && mode&Last == 0 && Length(r) <= quickBytes
+func (q *Queue) isQuick(op work.Op, size uint32, mode Mode) bool {
+	return size <= quickBytes && mode&(More|Last) == 0 && (q.terms.Window > 0 || !IsMessage(op))
 }
 
 // extend returns a new last request, which still holds an earlier one's fields.

@@ -46,13 +46,23 @@ func (c *crowd) Tick() { c.slowYield.Store(false) }
 
 // Do is Post and then Wait. In a crowd it lets the others that are ready to run have their
 // turn, and whoever comes back first rings for all. So a call costs one switch of goroutines.
-func (q *Queue) Do(ctx context.Context, r *work.Send, mode Mode) (Pending, error) {
+func (q *Queue) Do(ctx context.Context, r *work.Send, mode Mode) (p Pending, err error) {
 	if q.callers.Add(1) >= crowdSize && !q.slowYield.Load() {
 		mode |= shared
 	}
-	p, err := q.Post(ctx, r, mode)
-	if err == nil {
+	err = ctx.Err()
+	q.mu.Lock()
+	if err == nil && mode == 0 && q.tryPost(r, 0) {
+		p.ticket = q.staged
+		q.mu.Unlock()
+		q.poller.Poll()
+	} else {
+		p, err = q.post(ctx, r, mode, err)
+	}
+	if err == nil && !q.HasSucceeded(p.ticket) {
 		p, err = q.Wait(ctx, p)
+	} else {
+		p = Pending{}
 	}
 	q.callers.Add(-1)
 	return p, err
@@ -60,15 +70,25 @@ func (q *Queue) Do(ctx context.Context, r *work.Send, mode Mode) (Pending, error
 
 // Post hands over a request, which it may change. It waits only if that is a message for which the peer has no room.
 func (q *Queue) Post(ctx context.Context, r *work.Send, mode Mode) (Pending, error) {
-	var s submission
-	err, message := ctx.Err(), IsMessage(r.Op) && mode&Control == 0
+	err := ctx.Err()
 	q.mu.Lock()
+	return q.post(ctx, r, mode, err)
+}
+
+// post is given ctx's error, which was read outside the lock. It unlocks mu.
+func (q *Queue) post(ctx context.Context, r *work.Send, mode Mode, err error) (Pending, error) {
+	var s submission
+	message := IsMessage(r.Op) && mode&Control == 0
 	if mode&Reserved != 0 {
 		q.reserved--
 	} else if message && err == nil && q.lacksCredit() {
 		err = q.awaitCredit(ctx, r.Op, Length(r))
 	}
-	if err == nil {
+	switch {
+	case err != nil:
+	case mode&shared == 0 && q.tryPost(r, mode):
+		s.last = q.staged
+	default:
 		err = q.submit(r, &s, mode|awaited)
 	}
 	if message {
@@ -119,6 +139,7 @@ func (q *Queue) DoAll(ctx context.Context, reqs []work.Send) (Pending, error) {
 	if err != nil {
 		return Pending{}, err
 	}
+	q.poller.Poll()
 	return q.Wait(ctx, s.pending())
 }
 
@@ -175,8 +196,18 @@ func (q *Queue) Withdraw(p Pending) (last Ticket, whole bool) {
 
 // Stage is Submit for a request that is no message, and waits until that has a ticket. After an error, to has been called or is about to be.
 func (q *Queue) Stage(ctx context.Context, r *work.Send, to Completer) (Ticket, error) {
-	s := submission{to: to}
 	q.mu.Lock()
+	if to == nil && q.tryPost(r, 0) {
+		t := q.staged
+		q.mu.Unlock()
+		return t, nil
+	}
+	return q.stageWhenRoom(ctx, r, to)
+}
+
+// stageWhenRoom unlocks mu.
+func (q *Queue) stageWhenRoom(ctx context.Context, r *work.Send, to Completer) (Ticket, error) {
+	s := submission{to: to}
 	if !q.hasRoom() {
 		q.mu.Unlock()
 		q.set.Poll()

@@ -27,9 +27,9 @@ func isEmptyWrite(r *work.Send) bool {
 	return (r.Op == work.OpWrite || r.Op == work.OpWriteImm) && Length(r) == 0
 }
 
-// mustHold reports whether r has to wait for an earlier request. mu is held, here and below.
-func (q *Queue) mustHold(r *work.Send) bool {
-	return (q.lastRead > q.retired || q.holdsAtomics) && q.obstacle(r) > q.retired
+// mayHold reports whether a request with op can have an obstacle. mu is held, here and below.
+func (q *Queue) mayHold(op work.Op) bool {
+	return q.lastRead > q.retired && op != work.OpRead || q.holdsAtomics
 }
 
 // obstacle returns the last request that has to complete before r is posted, or 0.

@@ -56,6 +56,7 @@ type Queue struct {
 	qp     *uverbs.QP
 	rules  *provider.SendRules
 	set    *reactor.Set
+	poller *reactor.Poller // the one of set
 	broken func(error)
 	// progress follows retired, once the Completers have been told. At the end it is the largest number.
 	progress atomic.Uint64
@@ -78,7 +79,7 @@ type Queue struct {
 	spareOps *Op
 }
 
-// Init prepares the queue for a queue pair. Its waiters poll set. broken is called, in a goroutine of its own, if a post fails for good.
+// Init prepares the queue for a queue pair. Its waiters poll set, which has one poller. broken is called, in a goroutine of its own, if a post fails for good.
 func (q *Queue) Init(qp *uverbs.QP, depth int, set *reactor.Set, broken func(error)) error {
 	queue, _, _, err := verbs.Queues(qp)
 	if err != nil {
@@ -86,7 +87,7 @@ func (q *Queue) Init(qp *uverbs.QP, depth int, set *reactor.Set, broken func(err
 	}
 	q.qp, q.rules, q.set, q.broken = qp, &queue.Sends().SendRules, set, broken
 	q.slots, q.capacity = make([]slot, provider.RingSize(uint32(depth))), Ticket(depth-1)
-	q.maxUnsignaled = min(longestUnsignaledRun, depth/2-1)
+	q.poller, q.maxUnsignaled = set.First(), min(longestUnsignaledRun, depth/2-1)
 	q.holdsAtomics = verbs.Caps(qp.PD().Device()).FailsOnRepeats
 	q.Agree(Terms{MaxMessage: math.MaxInt})
 	return nil

@@ -38,8 +38,13 @@ func (q *Queue) tell(n notice, err error) {
 // Succeeded takes the completion of a request that has succeeded, as all before it have. Only the queue pair's Sink may call it, or Failed.
 func (q *Queue) Succeeded(id uint64) {
 	q.mu.Lock()
-	if q.state < failed {
+	switch {
+	case q.state >= failed:
+	case q.waiting+q.holds.Len()+q.notices.Len() > 0:
 		q.retire(Ticket(id + 1))
+	default:
+		q.retired = Ticket(id + 1)
+		q.progress.Store(id + 1)
 	}
 	q.mu.Unlock()
 }

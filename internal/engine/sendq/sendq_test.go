@@ -142,7 +142,7 @@ func TestCallerThatLooksLateGetsItsOwnOutcome(t *testing.T) {
 func TestCallDoesNotWaitForALaterCallsMessage(t *testing.T) {
 	r := newRig(t, 8)
 	r.mu.Lock()
-	r.stage(new(write), 0) // as by a caller that has yielded
+	r.stage(new(write), 0, 0) // as by a caller that has yielded
 	r.mu.Unlock()
 	expect.OK(t, r.Start(new(Op), []work.Send{write, message(0)}))
 	_, err := r.Wait(testbed.Context(t), Await(1))

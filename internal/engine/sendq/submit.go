@@ -61,49 +61,47 @@ func Length(r *work.Send) uint64 {
 }
 
 // Submit hands over a request, which it may change. If it returns nil, to is called once, unless it is nil.
-func (q *Queue) Submit(r *work.Send, to Completer, id uint64, mode Mode) error {
-	s := submission{to: to, id: id}
+func (q *Queue) Submit(r *work.Send, to Completer, id uint64, mode Mode) (err error) {
 	q.mu.Lock()
-	err := q.submit(r, &s, mode)
+	if !q.tryPost(r, mode) {
+		err = q.submit(r, &submission{to: to, id: id}, mode)
+	} else if to != nil {
+		*q.notices.Extend() = notice{ticket: q.staged, to: to, id: id}
+	}
 	q.mu.Unlock()
 	return err
 }
 
-// submit expects mu to be held, as does all below.
-//
-// A request that has nothing to wait for is neither copied nor checked here. It is posted under
-// mu, so that it can be taken back if the queue pair refuses it as malformed.
-func (q *Queue) submit(r *work.Send, s *submission, mode Mode) error {
-	plain := !q.mustHold(r)
-	if IsMessage(r.Op) && mode&(Control|Last) == 0 {
-		size := Length(r)
-		if err := q.admitMessage(r.Op, size); err != nil {
-			return err
+// tryPost posts a request that has nothing to wait for, and is then neither copied nor checked here. If it returns false,
+// as it does for a malformed one too, submit has to take the request. mu is held, here and below.
+func (q *Queue) tryPost(r *work.Send, mode Mode) bool {
+	if mode&(More|Last|shared) != 0 || !q.isIdle() || q.mayHold(r.Op) && q.obstacle(r) > q.retired {
+		return false
+	}
+	if IsMessage(r.Op) && mode&Control == 0 {
+		// An empty message may need an escape.
+		if Length(r)-1 >= uint64(q.terms.MaxMessage) || q.sealed || q.lacksCredit() {
+			return false
 		}
-		mode |= q.messageMode
-		plain = plain && size > 0 && (mode&charged == 0 || q.credits > 0) // an empty one may need an escape
+		mode = q.messageMode
 	}
-	if !plain || mode&(More|Last|shared) != 0 || !q.isIdle() {
-		return q.submitIndirectly(r, s, mode)
-	}
-
 	r.ID, r.Flags = uint64(q.staged), r.Flags&^work.Unsignaled
 	if _, err := q.qp.PostSend(unsafe.Slice(r, 1)...); err != nil {
-		if errors.Is(err, uverbs.ErrInvalid) || errors.Is(err, uverbs.ErrUnsupported) {
-			return err
-		}
-		q.breakDown(err)
-		return q.submitIndirectly(r, s, mode) // so that it ends with the connection's error
+		q.takeRefusal(err)
+		return false
 	}
 	if mode&charged != 0 {
 		q.credits--
 	}
 	q.takeSlot(r.Op, mode)
-	s.last = q.staged
-	if s.to != nil {
-		q.notices.Push(notice{ticket: q.staged, to: s.to, id: s.id})
+	return true
+}
+
+// takeRefusal lets the queue go on only after a request that was malformed.
+func (q *Queue) takeRefusal(err error) {
+	if !errors.Is(err, uverbs.ErrInvalid) && !errors.Is(err, uverbs.ErrUnsupported) {
+		q.breakDown(err)
 	}
-	return nil
 }
 
 // isIdle reports whether a request can go straight to the device. While the backlog holds any, there is no room.
@@ -111,18 +109,25 @@ func (q *Queue) isIdle() bool {
 	return q.state == running && q.hasRoom() && !q.ringing && len(q.next) == 0
 }
 
-func (q *Queue) submitIndirectly(r *work.Send, s *submission, mode Mode) error {
+// submit checks a request, and takes it as far as it can go.
+func (q *Queue) submit(r *work.Send, s *submission, mode Mode) error {
 	if q.state == ended {
 		return q.err
 	}
-	if _, err := q.rules.Check(r); err != nil {
+	checked, err := q.rules.Check(r)
+	if err != nil {
 		return err
 	}
 	if mode&Last != 0 {
 		mode, q.hasLast = mode|counted|inOrder, true
+	} else if IsMessage(r.Op) && mode&Control == 0 {
+		if err := q.admitMessage(r.Op, uint64(checked.Len)); err != nil {
+			return err
+		}
+		mode |= q.messageMode
 	}
 	// Room comes only from requests that are posted.
-	if waits := q.enqueue(r, s, mode) != nil; waits || mode&(More|shared) == 0 {
+	if waits := q.enqueue(r, checked.Len, s, mode) != nil; waits || mode&(More|shared) == 0 {
 		q.ring()
 	}
 	return nil

@@ -51,7 +51,7 @@ func (q *Queue) submitAll(reqs []work.Send, s *submission, mode Mode) error {
 		if IsMessage(r.Op) {
 			own |= q.messageMode
 		}
-		if q.enqueue(r, s, own) == &q.uncredited {
+		if q.enqueue(r, uint32(Length(r)), s, own) == &q.uncredited {
 			mode |= inOrder
 		}
 	}

@@ -15,7 +15,7 @@ import (
 // recvBuffers are buffers posted ahead, to one queue pair or to a shared receive queue. They come in
 // slabs of equal size. The ID of each request holds the number of its slab, and its index there.
 type recvBuffers struct {
-	slabs         []atomic.Pointer[uverbs.MR]
+	slabs         []atomic.Pointer[slab]
 	size, perSlab int
 	qp            *uverbs.QP
 	srq           *uverbs.SRQ
@@ -27,13 +27,22 @@ type bufferID uint32
 
 const indexBits = 16
 
+// A slab is a region, with what the data path needs of it at hand.
+type slab struct {
+	region *uverbs.MR
+	bytes  []byte
+	first  work.SGE
+	stride int
+}
+
 // locate returns the buffer's slab and its offset there.
-func (b *recvBuffers) locate(id bufferID) (*uverbs.MR, int) {
-	return b.slabs[id>>indexBits].Load(), int(uint16(id)) * bufpool.AlignUp(b.size)
+func (b *recvBuffers) locate(id bufferID) (*slab, int) {
+	s := b.slabs[id>>indexBits].Load()
+	return s, int(uint16(id)) * s.stride
 }
 
 // fill allocates a slab and posts its buffers.
-func (b *recvBuffers) fill(pd *uverbs.PD, slab int) error {
+func (b *recvBuffers) fill(pd *uverbs.PD, number int) error {
 	if b.perSlab > math.MaxInt/bufpool.AlignUp(b.size) {
 		return fault.Invalid("%d receive buffers of %d bytes do not fit the address space", b.perSlab, b.size)
 	}
@@ -41,9 +50,9 @@ func (b *recvBuffers) fill(pd *uverbs.PD, slab int) error {
 	if err != nil {
 		return fmt.Errorf("allocate %d receive buffers of %d bytes: %w", b.perSlab, b.size, err)
 	}
-	b.slabs[slab].Store(region)
+	b.slabs[number].Store(&slab{region: region, bytes: region.Bytes(), first: region.Slice(0, b.size), stride: bufpool.AlignUp(b.size)})
 	for index := range b.perSlab {
-		if err := b.tryPost(bufferID(slab<<indexBits | index)); err != nil {
+		if err := b.tryPost(bufferID(number<<indexBits | index)); err != nil {
 			return errors.Join(err, region.Close())
 		}
 	}
@@ -51,12 +60,12 @@ func (b *recvBuffers) fill(pd *uverbs.PD, slab int) error {
 }
 
 func (b *recvBuffers) tryPost(id bufferID) (err error) {
-	region, start := b.locate(id)
-	request := work.Recv{ID: uint64(id), Local: []work.SGE{region.Slice(start, start+b.size)}}
+	s, start := b.locate(id)
+	request := []work.Recv{{ID: uint64(id), Local: []work.SGE{{Addr: s.first.Addr + uint64(start), Len: s.first.Len, Key: s.first.Key}}}}
 	if b.srq != nil {
-		_, err = b.srq.PostRecv(request)
+		_, err = b.srq.PostRecv(request...)
 	} else {
-		_, err = b.qp.PostRecv(request)
+		_, err = b.qp.PostRecv(request...)
 	}
 	if err != nil && b.unposted != nil && errors.Is(err, uverbs.ErrQueueFull) {
 		b.unposted <- id
@@ -79,6 +88,6 @@ func (b *recvBuffers) refill() {
 }
 
 func (b *recvBuffers) bytes(id bufferID, length int) []byte {
-	region, start := b.locate(id)
-	return region.Bytes()[start : start+length : start+length]
+	s, start := b.locate(id)
+	return s.bytes[start : start+length : start+length]
 }

@@ -38,19 +38,17 @@ func (c *Conn) do(ctx context.Context, r *work.Send) error {
 	return c.giveUp(&call{pending: pending, lendsMemory: len(r.Local) > 0}, nil, err)
 }
 
-// doCopied is do for a request whose memory is a copy buffer, which it releases. If that has succeeded, it copies the buffer to target.
-func (c *Conn) doCopied(ctx context.Context, r *work.Send, mode sendq.Mode, buffer *bufpool.Buffer, target []byte) error {
-	pending, err := c.queue.Do(ctx, r, mode)
-	return c.conclude(&call{pending: pending, buffer: buffer}, target, err)
-}
-
 // Send sends p, which may be any memory, as one message. op is OpSend or OpSendImm.
 func (c *Conn) Send(ctx context.Context, op work.Op, p []byte, imm uint32) error {
 	if c.creditsRide() {
 		op, imm = c.withCredits()
 	}
 	if len(p) <= MaxInline && c.copies.MayInline(p) {
-		return c.do(ctx, &work.Send{Op: op, Imm: imm, Inline: p})
+		pending, err := c.queue.Do(ctx, &work.Send{Op: op, Imm: imm, Inline: p}, 0)
+		if pending.IsOver() {
+			return err
+		}
+		return c.giveUp(&call{pending: pending}, nil, err)
 	}
 	if sge, registered := c.copies.Locate(p, bufpool.Source); registered {
 		return c.do(ctx, &work.Send{Op: op, Imm: imm, Local: []work.SGE{sge}})
@@ -63,19 +61,28 @@ func (c *Conn) Send(ctx context.Context, op work.Op, p []byte, imm uint32) error
 		c.queue.Unreserve()
 		return c.explain(err)
 	}
-	return c.doCopied(ctx, &work.Send{Op: op, Imm: imm, Local: []work.SGE{m.SGE}}, sendq.Reserved, m.Buffer, nil)
+	pending, err := c.queue.Do(ctx, &work.Send{Op: op, Imm: imm, Local: []work.SGE{m.SGE}}, sendq.Reserved)
+	return c.conclude(&call{pending: pending, buffer: m.Buffer}, nil, err)
 }
 
 // Atomic runs a fetch-add or compare-swap, whose Local it supplies, and returns the old value.
 func (c *Conn) Atomic(ctx context.Context, op work.Op, at work.Remote, operand, compare uint64) (uint64, error) {
-	buffer, err := c.CopyBuffer(ctx, provider.WordSize)
+	var local [1]work.SGE
+	r := work.Send{Op: op, Remote: at, Add: operand, Swap: operand, Compare: compare, Local: local[:]}
+	buffer, err := c.copies.Get(ctx, provider.WordSize)
 	if err != nil {
-		return 0, err
+		return 0, c.explain(err)
 	}
-	var old [provider.WordSize]byte
-	r := work.Send{Op: op, Remote: at, Add: operand, Swap: operand, Compare: compare, Local: []work.SGE{buffer.SGE(len(old))}}
-	err = c.doCopied(ctx, &r, 0, buffer, old[:])
-	return binary.NativeEndian.Uint64(old[:]), err
+	local[0] = buffer.SGE(provider.WordSize)
+	pending, err := c.queue.Do(ctx, &r, 0)
+	if err != nil {
+		var old [provider.WordSize]byte
+		err = c.conclude(&call{pending: pending, buffer: buffer}, old[:], err)
+		return binary.NativeEndian.Uint64(old[:]), err
+	}
+	old := binary.NativeEndian.Uint64(buffer.Bytes)
+	buffer.Release()
+	return old, nil
 }
 
 // CopyBuffer returns a copy buffer, waiting for one if need be, or the connection's error.

@@ -153,15 +153,19 @@ type sink Conn
 
 func (s *sink) Complete(completions []work.Completion) {
 	c := (*Conn)(s)
+	var succeeded *work.Completion // which stands for those before it too
 	for i := range completions {
 		switch wc := &completions[i]; {
 		case wc.Op.IsRecv():
 			c.received(wc)
-		case wc.Status != work.StatusSuccess:
+		case wc.Status == work.StatusSuccess:
+			succeeded = wc
+		default:
 			c.sendFailed(wc)
-		case i == len(completions)-1 || completions[i+1].Op.IsRecv() || completions[i+1].Status != work.StatusSuccess:
-			c.queue.Succeeded(wc.ID) // which stands for those before it too
 		}
+	}
+	if succeeded != nil {
+		c.queue.Succeeded(succeeded.ID)
 	}
 }
 

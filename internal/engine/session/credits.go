@@ -24,13 +24,6 @@ func (l *creditLedger) pay(least int32) uint32 {
 	return 0
 }
 
-// oweCredit tells the peer of the messages that were released, half a window at a time.
-func (c *Conn) oweCredit() {
-	if c.metered && 2*int(c.credits.owed.Add(1)) >= c.config.RecvDepth {
-		c.returnCredits()
-	}
-}
-
 func (c *Conn) returnCredits() {
 	c.mu.Lock()
 	wanted := !c.peerEnded

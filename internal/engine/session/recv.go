@@ -10,7 +10,6 @@ import (
 	"github.com/pureverbs/pureverbs/internal/engine/reactor"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/fifo"
-	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -53,7 +52,7 @@ func (c *Conn) prepareReceives() error {
 	case d.shared != nil && !c.config.OwnBuffers:
 		c.buffers, c.shared = &d.shared.recvBuffers, d.shared
 	default:
-		buffers := &recvBuffers{slabs: make([]atomic.Pointer[uverbs.MR], 1), size: c.config.MaxMessage, perSlab: c.config.RecvDepth + controlBuffers, qp: c.qp}
+		buffers := &recvBuffers{slabs: make([]atomic.Pointer[slab], 1), size: c.config.MaxMessage, perSlab: c.config.RecvDepth + controlBuffers, qp: c.qp}
 		if buffers.perSlab > c.qp.Config().RecvDepth {
 			buffers.unposted = make(chan bufferID, buffers.perSlab)
 		}
@@ -74,7 +73,7 @@ func (c *Conn) freeBuffers() error {
 	case landing != nil:
 		return landing.Close()
 	case c.buffers != nil && c.shared == nil:
-		return c.buffers.slabs[0].Load().Close()
+		return c.buffers.slabs[0].Load().region.Close()
 	}
 	return nil
 }
@@ -95,10 +94,12 @@ func (c *Conn) received(wc *work.Completion) {
 	case b.unposted != nil:
 		b.refill()
 	}
-	if kind, isControl := c.controlKind(wc); isControl {
-		b.post(id)
-		c.takeControl(kind, wc.Imm)
-		return
+	if wc.Len == 0 || c.escaped {
+		if kind, isControl := c.controlKind(wc); isControl {
+			b.post(id)
+			c.takeControl(kind, wc.Imm)
+			return
+		}
 	}
 	m := Message{Imm: wc.Imm, HasImm: wc.HasImm, IsWrite: wc.Op == work.OpRecvWrite, buffer: id}
 	if !m.IsWrite {
@@ -114,39 +115,36 @@ func (c *Conn) received(wc *work.Completion) {
 			c.moveToHeap(&m)
 		}
 	}
-	c.deliver(&m)
-}
 
-func (c *Conn) deliver(m *Message) {
 	c.mu.Lock()
-	accepted, handler := c.accept(), c.handler
-	if accepted && handler == nil {
-		c.inbox.Push(*m)
+	c.arrived++
+	switch handler := c.handler; {
+	case !c.isWelcome():
+		c.refuseMessage()
+		c.mu.Unlock()
+		c.repost(&m)
+	case handler != nil:
+		c.mu.Unlock()
+		handler.Message(c, m)
+	default:
+		*c.inbox.Extend() = m
 		c.readable.Signal()
 		c.offerToDomain()
-	}
-	c.mu.Unlock()
-	if !accepted {
-		c.repost(m)
-	} else if handler != nil {
-		handler.Message(c, *m)
+		c.mu.Unlock()
 	}
 }
 
-// accept counts a message, and reports whether anybody may still get it. mu is held.
-func (c *Conn) accept() bool {
-	c.arrived++
-	if c.peerEnded || c.metered && c.arrived-c.credits.returned.Load() > uint32(c.config.RecvDepth) {
-		c.refuseMessage()
-		return false
-	}
-	return !c.closed
+// isWelcome reports whether anybody may get the message that has just been counted. If not, refuseMessage follows. mu is held.
+func (c *Conn) isWelcome() bool { return !c.closed && !c.peerEnded && !c.exceedsCredits() }
+
+func (c *Conn) exceedsCredits() bool {
+	return c.metered && c.arrived-c.credits.returned.Load() > uint32(c.config.RecvDepth)
 }
 
 func (c *Conn) refuseMessage() {
 	if c.peerEnded {
 		c.fail(protocolError("it sent a message after its last"))
-	} else {
+	} else if c.exceedsCredits() {
 		c.fail(protocolError("it sent more than the %d messages that it had credit for", c.config.RecvDepth))
 	}
 }
@@ -170,35 +168,43 @@ func (c *Conn) repost(m *Message) {
 	}
 }
 
-// Release gives a message's buffer back to the device, and its credit to the peer.
-func (c *Conn) Release(m Message) {
-	c.repost(&m)
-	c.oweCredit()
+// Release gives a message's buffer back to the device, and its credit to the peer, half a window at a time.
+func (c *Conn) Release(m *Message) {
+	if c.shared == nil && m.buffer != onHeap {
+		c.buffers.post(m.buffer)
+	} else {
+		c.repost(m)
+	}
+	if c.metered && 2*int(c.credits.owed.Add(1)) >= c.config.RecvDepth {
+		c.returnCredits()
+	}
 }
 
-// Next returns the next message, to be released. After the last it returns io.EOF
+// Next fills m with the next message, to be released. After the last it returns io.EOF
 // if the peer called Shutdown, and else the connection's error. Cancelling it loses
 // nothing. It is not for DirectRecv.
-func (c *Conn) Next(ctx context.Context) (m Message, err error) {
+func (c *Conn) Next(ctx context.Context, m *Message) (err error) {
 	c.mu.Lock()
 	if c.inbox.Len() == 0 {
 		err = c.awaitMessage(ctx)
 	}
 	if err == nil {
-		m = c.inbox.Pop()
+		*m = *c.inbox.At(0)
+		c.inbox.Drop()
 	}
 	c.mu.Unlock()
-	return m, err
+	return err
 }
 
 // TryNext is Next that neither waits nor polls. It returns false if no message is there.
-func (c *Conn) TryNext() (m Message, found bool) {
+func (c *Conn) TryNext(m *Message) (found bool) {
 	c.mu.Lock()
-	if c.inbox.Len() > 0 {
-		m, found = c.inbox.Pop(), true
+	found = c.inbox.Len() > 0
+	if found {
+		*m = c.inbox.Pop()
 	}
 	c.mu.Unlock()
-	return m, found
+	return found
 }
 
 func (c *Conn) awaitMessage(ctx context.Context) error {
@@ -245,18 +251,24 @@ func (c *Conn) Recv(ctx context.Context, p []byte) Result {
 
 // copyOut takes the first message of the inbox, if it fits p. It unlocks mu.
 func (c *Conn) copyOut(p []byte) Result {
-	result := c.inbox.At(0).result()
-	if result.Len > len(p) {
-		c.readable.Signal() // another receiver may have room for it
-		c.mu.Unlock()
-		result.Err = fault.Explain(io.ErrShortBuffer, "the next message has %d bytes and the buffer only %d; receive it into a larger one", result.Len, len(p))
-		return result
+	first := c.inbox.At(0)
+	if len(first.Data) > len(p) {
+		return c.keepMessage(len(p))
 	}
-	m := c.inbox.Pop()
+	m := *first
+	c.inbox.Drop()
 	c.mu.Unlock()
 	copy(p, m.Data)
-	c.repost(&m)
-	c.oweCredit()
+	c.Release(&m)
+	return m.result()
+}
+
+// keepMessage unlocks mu.
+func (c *Conn) keepMessage(room int) Result {
+	defer c.mu.Unlock()
+	c.readable.Signal() // another receiver may have room for it
+	result := c.inbox.At(0).result()
+	result.Err = fault.Explain(io.ErrShortBuffer, "the next message has %d bytes and the buffer only %d; receive it into a larger one", result.Len, room)
 	return result
 }
 

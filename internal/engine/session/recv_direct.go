@@ -73,10 +73,16 @@ func (c *Conn) receivedDirect(wc *work.Completion) {
 	}
 	c.mu.Lock()
 	r := c.direct.posted.Pop()
+	if !isControl {
+		c.arrived++
+	}
 	switch {
 	case isControl && c.peerEnded && c.direct.posted.Len() == 0:
 		result = Result{Err: io.EOF}
-	case isControl || !c.accept():
+	case isControl || !c.isWelcome():
+		if !isControl {
+			c.refuseMessage()
+		}
 		c.postAgain(r)
 		c.mu.Unlock()
 		return

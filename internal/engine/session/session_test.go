@@ -75,7 +75,7 @@ func (r *recorder) Complete(id uint64, err error) {
 
 func (r *recorder) Message(c *Conn, m Message) {
 	r.Complete(uint64(m.Imm), nil)
-	c.Release(m)
+	c.Release(&m)
 }
 
 func (r *recorder) Ended(_ *Conn, err error) { r.Complete(0, err) }

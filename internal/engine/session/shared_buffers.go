@@ -38,7 +38,7 @@ func newSharedBuffers(pd *uverbs.PD, config DomainConfig, maxDepth int) (*shared
 	if err != nil {
 		return nil, err
 	}
-	b.recvBuffers = recvBuffers{slabs: make([]atomic.Pointer[uverbs.MR], slabs), size: config.MaxMessage, perSlab: config.SharedBuffers, srq: srq}
+	b.recvBuffers = recvBuffers{slabs: make([]atomic.Pointer[slab], slabs), size: config.MaxMessage, perSlab: config.SharedBuffers, srq: srq}
 	b.count.Store(int32(b.perSlab))
 	return b, b.fill(pd, 0)
 }

@@ -53,32 +53,50 @@ func errBeyondRemote(size uint64, remote work.Remote) error {
 // Transfer moves p, which may be any memory of any length, to or from the start of
 // remote. op is OpRead, OpWrite or OpWriteImm; the last piece carries the immediate.
 func (c *Conn) Transfer(ctx context.Context, op work.Op, remote work.Remote, p []byte, imm uint32) error {
-	if len(p) == 0 || op != work.OpRead && len(p) <= MaxInline && c.copies.MayInline(p) {
-		return c.do(ctx, &work.Send{Op: op, Imm: imm, Inline: p, Remote: remote})
-	}
-	if uint64(len(p)) > remote.Len {
-		return errBeyondRemote(uint64(len(p)), remote)
-	}
-	if len(p) <= c.MaxRequest(op) {
-		if sge, registered := c.copies.Locate(p, directionOf(op)); registered {
-			return c.do(ctx, &work.Send{Op: op, Imm: imm, Local: []work.SGE{sge}, Remote: remote})
+	var (
+		local  [1]work.SGE
+		buffer *bufpool.Buffer
+	)
+	r := work.Send{Op: op, Imm: imm, Remote: remote}
+	switch {
+	case len(p) == 0 || op != work.OpRead && len(p) <= MaxInline && c.copies.MayInline(p):
+		r.Inline = p
+	case uint64(len(p)) > r.Remote.Len:
+		return errBeyondRemote(uint64(len(p)), r.Remote)
+	case len(p) > c.maxPiece || c.maxRead != nil && len(p) > c.MaxRequest(op):
+		return c.transferInPieces(ctx, &transfer{op: r.Op, imm: r.Imm, remote: r.Remote, size: len(p)}, p)
+	default:
+		var registered bool
+		r.Local = local[:]
+		local[0], registered = c.copies.Locate(p, directionOf(r.Op))
+		if registered {
+			break
 		}
-		if len(p) <= c.copies.Largest() && op != work.OpWriteImm {
-			return c.transferCopied(ctx, op, remote, p)
+		if len(p) > c.copies.Largest() || r.Op == work.OpWriteImm {
+			return c.transferInPieces(ctx, &transfer{op: r.Op, imm: r.Imm, remote: r.Remote, size: len(p)}, p)
+		}
+		err := c.copies.CheckCopyable(p)
+		if err == nil {
+			buffer, err = c.copies.Get(ctx, len(p))
+		}
+		if err != nil {
+			return c.explain(err)
+		}
+		local[0] = buffer.SGE(len(p))
+		if r.Op != work.OpRead {
+			copy(buffer.Bytes, p)
+			p = nil
 		}
 	}
-	return c.transferInPieces(ctx, &transfer{op: op, imm: imm, remote: remote, size: len(p)}, p)
-}
-
-func (c *Conn) transferCopied(ctx context.Context, op work.Op, remote work.Remote, p []byte) error {
-	m, err := c.copies.Bounce(ctx, p, directionOf(op), true)
+	pending, err := c.queue.Do(ctx, &r, 0)
 	if err != nil {
-		return c.explain(err)
+		return c.conclude(&call{pending: pending, lendsMemory: buffer == nil && r.Local != nil, buffer: buffer}, p, err)
 	}
-	if op != work.OpRead {
-		p = nil
+	if buffer != nil {
+		copy(p, buffer.Bytes)
+		buffer.Release()
 	}
-	return c.doCopied(ctx, &work.Send{Op: op, Local: []work.SGE{m.SGE}, Remote: remote}, 0, m.Buffer, p)
+	return nil
 }
 
 // TransferSGE is Transfer for registered memory that need not be a slice.
