@@ -23,7 +23,8 @@ type Buffer struct {
 var bufferLeases lease.Pool[*bufpool.Buffer]
 
 // Buffer returns a registered buffer of 1 byte to 1 GiB for this connection, and the others of its Domain.
-// It never waits. The pool grows as needed, and keeps its memory until the Domain or a connection without one is closed.
+// It never waits. The pool grows as needed, in sizes that are powers of two,
+// and keeps its memory until the Domain or a connection without one is closed.
 func (c *Conn) Buffer(size int) (Buffer, error) { return lend(c.conn.Domain(), size) }
 
 // Buffer is Conn.Buffer for all the domain's connections.

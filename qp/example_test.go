@@ -3,6 +3,7 @@ package qp_test
 import (
 	"context"
 	"fmt"
+	"io"
 	"log"
 	"net/netip"
 
@@ -93,7 +94,8 @@ func ExampleDomain_Recv() {
 		switch {
 		case err != nil: // the context has ended, or the domain is closed
 			return
-		case d.Err != nil: // the client has finished, or has gone
+		case d.Err == io.EOF: // the client sends no more, but may still wait for answers
+		case d.Err != nil: // the connection has ended
 			d.Conn.Close()
 		default:
 			handle(d.Conn, d.Data)

@@ -79,7 +79,7 @@ func TestSendsToAStalledPeerHoldUpNoOtherPeer(t *testing.T) {
 		server, client := limited(t, 8<<20)
 		config := qp.Config{Domain: newDomain(t, client, qp.DomainConfig{MaxMessage: 4096})}
 		// With DirectRecv a send stays with the device, as one to a process that is stopped does.
-		stalled, sound := listen(t, server, qp.Config{DirectRecv: true}), listen(t, server, qp.Config{})
+		stalled, healthy := listen(t, server, qp.Config{DirectRecv: true}), listen(t, server, qp.Config{})
 		ctx, cancel := context.WithCancel(t.Context())
 		var senders sync.WaitGroup
 		defer senders.Wait()
@@ -91,14 +91,23 @@ func TestSendsToAStalledPeerHoldUpNoOtherPeer(t *testing.T) {
 			}
 		}
 		synctest.Wait()
-		conn, peer := dial(t, client, sound, config)
-		began, message := time.Now(), make([]byte, 4000)
-		for range 200 {
-			expect.OK(t, conn.Send(testbed.Context(t), message))
-			_, err := peer.Recv(ctx, message)
-			expect.OK(t, err)
+		conn, peer := dial(t, client, healthy, config)
+		time.Sleep(time.Second) // after which the buffers of the stalled sends are known as such
+		began := time.Now()
+		var sound sync.WaitGroup
+		for range 4 {
+			sound.Go(func() {
+				message := make([]byte, 4000)
+				for range 50 {
+					err := conn.Send(ctx, message)
+					if _, recvErr := peer.Recv(ctx, message); err != nil || recvErr != nil {
+						t.Error(err, recvErr)
+					}
+				}
+			})
 		}
-		if waited := time.Since(began); waited > time.Second {
+		sound.Wait()
+		if waited := time.Since(began); waited > 0 {
 			t.Errorf("the sends to the sound peer waited for %v", waited)
 		}
 	})

@@ -24,21 +24,21 @@ type registration struct {
 	memory       []byte
 	pin          *runtime.Pinner
 	kind         region.Kind // None for a dma-buf, which has no address in the process
-	indexed      region.Region
+	indexed      *region.Region
 }
 
 // index lets lookups find r by its address.
 func (p *PD) index(r *registration) {
 	if r.kind != region.None {
 		start := kernel.Address(r.memory)
-		r.indexed = region.Region{Start: start, End: start + r.length, IOVA: r.iova, Key: r.lkey, Writable: r.access&LocalWrite != 0, Kind: r.kind}
-		p.regions.Add(&r.indexed)
+		r.indexed = &region.Region{Start: start, End: start + r.length, IOVA: r.iova, Key: r.lkey, Writable: r.access&LocalWrite != 0, Kind: r.kind}
+		p.regions.Add(r.indexed)
 	}
 }
 
 func (p *PD) unindex(r *registration) {
 	if r.kind != region.None {
-		p.regions.Remove(&r.indexed)
+		p.regions.Remove(r.indexed)
 	}
 }
 

@@ -15,7 +15,7 @@ const maxAddr = 300
 // parseMember checks a member, and returns its address in the one spelling by which it is told from others.
 func parseMember(rank int, addr string) (string, error) {
 	if rank < 0 || rank > MaxRank {
-		return "", fault.Invalid("rank %d is not between 0 and %d", rank, MaxRank)
+		return "", fault.OutOfRange("Rank", rank, MaxRank, "rank %d is not between 0 and %d", rank, MaxRank)
 	}
 	host, portText, err := net.SplitHostPort(strings.TrimSpace(addr))
 	port, portErr := strconv.ParseUint(portText, 10, 16)

@@ -20,7 +20,7 @@ const (
 	Device                 // it is a device's, and the CPU must not touch it
 )
 
-// A Region is the part of a registration that a lookup needs. It never changes once it is in an Index.
+// A Region is the part of a registration that a lookup needs. Its exported fields never change once it is in an Index.
 type Region struct {
 	Start, End uint64 // in the process's address space
 	IOVA       uint64
@@ -28,7 +28,8 @@ type Region struct {
 	Writable   bool
 	Kind       Kind
 
-	serial uint64
+	serial  uint64
+	removed atomic.Bool
 }
 
 func (r *Region) before(other *Region) bool {
@@ -113,6 +114,7 @@ func (x *Index) Add(r *Region) {
 func (x *Index) Remove(r *Region) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
+	r.removed.Store(true)
 	x.root.Store(join(x.root.Load().split(r)))
 	if r.Kind != Allocated {
 		x.foreign.Add(-1)
@@ -132,7 +134,30 @@ func (x *Index) Locate(address, length uint64, write bool) (work.SGE, Kind) {
 	if r == nil {
 		return work.SGE{}, None
 	}
-	return work.SGE{Addr: r.IOVA + address - r.Start, Len: uint32(length), Key: r.Key}, r.Kind
+	return r.element(address, length), r.Kind
+}
+
+func (r *Region) element(address, length uint64) work.SGE {
+	return work.SGE{Addr: r.IOVA + address - r.Start, Len: uint32(length), Key: r.Key}
+}
+
+// A Cache remembers the region that was found last, which is most often the next one too. The zero value is empty.
+type Cache struct{ last atomic.Pointer[Region] }
+
+// Locate is that of x, and reports whether there is such a region.
+func (c *Cache) Locate(x *Index, address, length uint64, write bool) (work.SGE, bool) {
+	if length-1 >= provider.MaxMessage {
+		return work.SGE{}, false
+	}
+	r := c.last.Load()
+	if r == nil || address < r.Start || address+length > r.End || write && !r.Writable || r.removed.Load() {
+		r = x.root.Load().find(address, address+length, write)
+		if r == nil {
+			return work.SGE{}, false
+		}
+		c.last.Store(r)
+	}
+	return r.element(address, length), true
 }
 
 func (n *node) find(start, end uint64, write bool) *Region {

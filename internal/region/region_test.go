@@ -58,3 +58,23 @@ func TestAscendingRegionsKeepTheTreeShallow(t *testing.T) {
 		t.Errorf("the tree is %d high", got)
 	}
 }
+
+func TestCacheForgetsARegionThatIsRemoved(t *testing.T) {
+	var (
+		index Index
+		cache Cache
+	)
+	r := &Region{Start: 100, End: 200, Key: 1, Kind: Allocated}
+	index.Add(r)
+	finds := func(address, length uint64, write bool) bool {
+		_, found := cache.Locate(&index, address, length, write)
+		return found
+	}
+	if !finds(100, 100, false) || finds(99, 2, false) || finds(199, 2, false) || finds(100, 1, true) {
+		t.Error("the cache differs from the index")
+	}
+	index.Remove(r)
+	if finds(100, 100, false) {
+		t.Error("it finds a region that was removed")
+	}
+}

@@ -3,6 +3,7 @@ package bufpool
 import (
 	"context"
 
+	"github.com/pureverbs/pureverbs/internal/region"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -10,12 +11,16 @@ import (
 // An Account is one borrower of a pool. The pool's lock guards it, and it must not be copied once it is in use.
 type Account struct {
 	pool           *Pool
+	regions        *region.Index
 	held, oversize int // bytes
-	closed         bool
+	stalled        int // of those held
+	// recent is the region that was found last. It needs no lock.
+	recent region.Cache
+	closed bool
 }
 
 // NewAccount returns an account that holds nothing.
-func (p *Pool) NewAccount() Account { return Account{pool: p} }
+func (p *Pool) NewAccount() Account { return Account{pool: p, regions: p.regions} }
 
 // Get returns a buffer of at least size bytes, at most MaxSize, and waits for one if need be.
 func (a *Account) Get(ctx context.Context, size int) (b *Buffer, err error) {
@@ -38,12 +43,16 @@ func (a *Account) await(ctx context.Context, size int) (*Buffer, error) {
 	for {
 		// The timer also rescues a waiter whose signal went to one that could not use it.
 		p.watchForStalls()
-		if err := p.returned.Wait(ctx, p.set, &p.mu); err != nil {
+		cond := &p.returned
+		if a.stalled > 0 {
+			cond = &p.recovered
+		}
+		if err := cond.Wait(ctx, p.set, &p.mu); err != nil {
 			return nil, err
 		}
 		if b, err := p.take(a, size); b != nil || err != nil {
 			if p.lent < p.budget {
-				p.returned.Signal()
+				cond.Signal()
 			}
 			return b, err
 		}
@@ -80,6 +89,7 @@ func (a *Account) Close() {
 	defer a.pool.mu.Unlock()
 	a.closed = true
 	a.pool.returned.Broadcast()
+	a.pool.recovered.Broadcast()
 }
 
 // A Buffer is registered memory from a Pool.
@@ -116,6 +126,8 @@ func (b *Buffer) Release() {
 	if b.stalled {
 		b.stalled = false
 		p.stalled -= k.size
+		b.account.stalled -= k.size
+		p.recovered.Broadcast()
 	}
 	b.account, b.next, k.free = nil, k.free, b
 	p.returned.Signal()

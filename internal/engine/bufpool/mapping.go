@@ -24,18 +24,19 @@ func (p *Pool) Locate(b []byte, direction Direction) (work.SGE, bool) {
 	return sge, kind != region.None
 }
 
-// Locate is that of the pool.
+// Locate is that of the pool, but quicker if the slice is in the same region as the last one.
 func (a *Account) Locate(p []byte, direction Direction) (work.SGE, bool) {
-	return a.pool.Locate(p, direction)
+	return a.recent.Locate(a.regions, kernel.Address(p), uint64(len(p)), bool(direction))
 }
 
 // Largest returns the size of the pool's largest ordinary buffer.
 func (a *Account) Largest() int { return a.pool.largest }
 
 // MayInline reports whether the CPU is sure to be able to read p. Memory that the program has registered may be a GPU's.
-func (a *Account) MayInline(p []byte) bool {
-	return a.pool.regions.AllAllocated() || a.pool.kindAt(p) <= region.Allocated
-}
+func (a *Account) MayInline(p []byte) bool { return a.regions.AllAllocated() || a.isOwnOrPlain(p) }
+
+//go:noinline
+func (a *Account) isOwnOrPlain(p []byte) bool { return a.pool.kindAt(p) <= region.Allocated }
 
 // kindAt returns the kind of the region at the start of p.
 func (p *Pool) kindAt(b []byte) region.Kind {
@@ -48,7 +49,7 @@ var errDeviceMemory = fault.Invalid("the slice starts in device memory, which th
 
 // CheckCopyable returns an error if the CPU must not touch p.
 func (a *Account) CheckCopyable(p []byte) error {
-	if a.pool.regions.AllAllocated() {
+	if a.regions.AllAllocated() {
 		return nil
 	}
 	return a.pool.checkKind(p)

@@ -56,8 +56,9 @@ type Pool struct {
 	buffers                   []*Buffer
 	slabs                     []*uverbs.MR
 	grants                    []*Grant
-	returned                  reactor.Cond
-	closed                    bool
+	// Accounts that have stalled buffers wait apart, so that they take no signal that is meant for a sound one.
+	returned, recovered reactor.Cond
+	closed, atLockLimit bool
 
 	// A buffer of an earlier epoch has been out since before the stall timer started.
 	epoch      uint32
@@ -69,6 +70,7 @@ type class struct {
 	free       *Buffer
 	size, made int
 	oversize   bool
+	growing    bool // whether somebody registers more, without the lock
 }
 
 // New returns an empty pool. Those who wait for a buffer poll set.
@@ -120,12 +122,16 @@ func (p *Pool) take(a *Account, size int) (*Buffer, error) {
 	return p.lend(a, k), nil
 }
 
-// admits lets an account that holds nothing pass the budget, which the others' stalled buffers may have used up.
+// admits does not hold the stalled buffers of other accounts against one, but then gives it only a share of the budget.
 func (p *Pool) admits(a *Account, k *class) bool {
-	if k.oversize {
+	const share = 4
+	switch {
+	case k.oversize:
 		return a.oversize == 0 || k.size <= p.budget-a.oversize
+	case a.held == 0 || p.lent+k.size <= p.budget:
+		return true
 	}
-	return a.held == 0 || p.lent+k.size <= p.budget
+	return a.stalled == 0 && a.held+k.size <= p.budget/share && p.lent-p.stalled+k.size <= p.budget
 }
 
 // supply returns a class with a free buffer that is at least as large as those of the given one, or nil if there is none for now.
@@ -142,17 +148,25 @@ func (p *Pool) supply(index int) (*class, error) {
 			larger = &p.classes[i]
 		}
 	}
-	if exists && !wanted.oversize && p.headroom() <= 0 && !p.raiseBudget() {
+	// Small buffers may have taken the whole budget, and bulk transfers need several large ones all the same.
+	needed := wanted.oversize || !exists || wanted.size == p.largest && wanted.made*wanted.size < p.budget/2 && !p.atLockLimit
+	if wanted.growing || !needed && p.headroom() <= 0 && !p.raiseBudget() {
 		return larger, nil
 	}
 	err := p.grow(wanted, p.headroom())
 	switch {
 	case err == nil:
 		return wanted, nil
-	case !exists || !errors.Is(err, uverbs.ErrMemlock):
+	case p.closed || !exists || !errors.Is(err, uverbs.ErrMemlock):
 		return nil, err
 	case !wanted.oversize:
-		p.budget, p.maxBudget = min(p.budget, p.registered), 0 // those that there are will do
+		p.budget, p.maxBudget, p.atLockLimit = min(p.budget, p.registered), 0, true // those that there are will do
+	}
+	if wanted.free != nil { // since the lock was let go of
+		return wanted, nil
+	}
+	if larger != nil && larger.free == nil {
+		return nil, nil
 	}
 	return larger, nil
 }
@@ -175,16 +189,25 @@ func (p *Pool) raiseBudget() bool {
 	return true
 }
 
-// grow adds at least one buffer to a class, and no more than fit headroom.
+// grow adds at least one buffer to a class, and no more than fit headroom. It lets go of mu
+// while the kernel pins them, since a poller that releases a buffer must not wait for that.
 func (p *Pool) grow(k *class, headroom int) error {
 	stride := AlignUp(k.size)
 	count := max(min(max(leastSlab/stride, k.made/2), min(headroom, largestSlab)/stride), 1)
+	k.growing = true
+	p.mu.Unlock()
 	slab, err := p.pd.Alloc(count*stride, Access)
-	if errors.Is(err, uverbs.ErrMemlock) && count*stride > leastSlab && count > 1 {
+	p.mu.Lock()
+	k.growing = false
+	p.returned.Broadcast()
+	p.recovered.Broadcast()
+	switch {
+	case errors.Is(err, uverbs.ErrMemlock) && count*stride > leastSlab && count > 1:
 		return p.grow(k, 0)
-	}
-	if err != nil {
+	case err != nil:
 		return err
+	case p.closed:
+		return errors.Join(uverbs.ErrClosed, slab.Close())
 	}
 	p.slabs, k.made = append(p.slabs, slab), k.made+count
 	if !k.oversize {
@@ -235,8 +258,10 @@ func (p *Pool) markStalled() {
 		if b.account != nil && b.epoch != p.epoch && !b.stalled && !b.class.oversize {
 			b.stalled = true
 			p.stalled += b.class.size
+			b.account.stalled += b.class.size
 		}
 	}
+	p.recovered.Signal() // which keeps the timer running for them
 	p.returned.Broadcast()
 }
 
@@ -249,6 +274,7 @@ func (p *Pool) Close() error {
 		p.stallTimer.Stop()
 	}
 	p.returned.Broadcast()
+	p.recovered.Broadcast()
 	p.mu.Unlock()
 
 	var errs []error

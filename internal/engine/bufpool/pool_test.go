@@ -114,3 +114,30 @@ func TestOnlyPlainMemoryIsCopied(t *testing.T) {
 		}
 	})
 }
+
+func TestSoundAccountGetsSeveralBuffersBesideStalledOnes(t *testing.T) {
+	inBubble(t, func(t *testing.T, pool *bufpool.Pool, _ *uverbs.PD) {
+		const size = largest / 4
+		stalled, sound := new(pool.NewAccount()), new(pool.NewAccount())
+		exhaust(t, stalled, size)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		_, err := stalled.Get(ctx, size)
+		expect.Error(t, err, context.DeadlineExceeded)
+		if got := len(exhaust(t, sound, size)); got != 4 {
+			t.Errorf("the sound account gets %d buffers, want a quarter of the 16 in the budget", got)
+		}
+	})
+}
+
+func TestSmallBuffersLeaveRoomForLargeOnes(t *testing.T) {
+	inBubble(t, func(t *testing.T, pool *bufpool.Pool, _ *uverbs.PD) {
+		account := new(pool.NewAccount())
+		for _, b := range exhaust(t, account, 1) {
+			b.Release()
+		}
+		if got := len(exhaust(t, account, largest)); got != 2 {
+			t.Errorf("it lends %d of the largest buffers, want half of the budget", got)
+		}
+	})
+}

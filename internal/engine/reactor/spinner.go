@@ -58,7 +58,7 @@ func (s *Spinner) Until(ctx context.Context, set *Set, counter *atomic.Uint64, t
 		s.resting.Store(resting - 1)
 		return false
 	}
-	if set.pollers[0].spinners.Load()%standInWeight >= spinnersPerPoller {
+	if set.pollers[0].spinners.Load()%standInWeight >= int32(spinnersPerPoller*len(set.pollers)) {
 		return false
 	}
 

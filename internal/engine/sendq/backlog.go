@@ -125,7 +125,7 @@ func (q *Queue) newEntry(r *work.Send, s *submission, mode Mode) *entry {
 	}
 	if s.op == nil && mode&awaited != 0 {
 		s.op = q.newOp()
-		s.op.last = s.last
+		s.op.last, s.op.untilStaged = s.last, s.untilStaged
 	}
 	copyRequest(&e.request, r)
 	e.mode, e.to = mode, *s

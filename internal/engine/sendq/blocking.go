@@ -207,7 +207,7 @@ func (q *Queue) Stage(ctx context.Context, r *work.Send, to Completer) (Ticket, 
 
 // stageWhenRoom unlocks mu.
 func (q *Queue) stageWhenRoom(ctx context.Context, r *work.Send, to Completer) (Ticket, error) {
-	s := submission{to: to}
+	s := submission{to: to, untilStaged: true}
 	if !q.hasRoom() {
 		q.mu.Unlock()
 		q.set.Poll()
@@ -227,7 +227,6 @@ func (q *Queue) stageWhenRoom(ctx context.Context, r *work.Send, to Completer) (
 // awaitTicket unlocks mu.
 func (q *Queue) awaitTicket(ctx context.Context, s *submission) (Ticket, error) {
 	op := s.op
-	op.untilStaged = true
 	if op.last == 0 { // it may have been staged while the doorbell was rung
 		q.mu.Unlock()
 		q.spinner.Until(ctx, q.set, &op.finished, 1)

@@ -115,9 +115,7 @@ func (q *Queue) HasSucceeded(t Ticket) bool { return q.progress.Load()+1 > uint6
 // Status is a queue's state at one moment.
 type Status struct {
 	Staged, Retired Ticket
-	// Waiting counts the requests that are not staged yet.
-	Waiting int
-	HasRoom bool
+	HasRoom         bool
 	// Unacknowledged counts the last messages, which the peer is not known to have. Their end is not one of them.
 	Unacknowledged int
 }
@@ -126,7 +124,7 @@ type Status struct {
 func (q *Queue) Status() Status {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	status := Status{Staged: q.staged, Retired: q.retired, Waiting: q.waiting, HasRoom: q.hasRoom(), Unacknowledged: q.unstagedMessages}
+	status := Status{Staged: q.staged, Retired: q.retired, HasRoom: q.hasRoom(), Unacknowledged: q.unstagedMessages}
 	if q.retired < q.staged {
 		status.Unacknowledged += int(q.messages - q.slot(q.retired).messagesBefore)
 	}

@@ -227,7 +227,7 @@ func TestOnlyMessagesWaitForCredits(t *testing.T) {
 	expect.OK(t, r.Start(&op, []work.Send{message(0), message(1), message(2), write, message(3)}))
 	r.do(t, write)
 	r.wantReceived(t, 0, 1)
-	if status := r.Status(); status.Waiting != 3 || status.Unacknowledged != 2 {
+	if status := r.Status(); r.waiting != 3 || status.Unacknowledged != 2 {
 		t.Errorf("got %+v, want 3 requests waiting, of which 2 are messages", status)
 	}
 	r.poller.Exclusively(func() {

@@ -37,10 +37,11 @@ const notStaged = Ticket(math.MaxUint64)
 
 // A submission is who is to hear of the end of some requests.
 type submission struct {
-	to   Completer // or nil
-	id   uint64
-	op   *Op    // or nil; an awaited submission gets one when a request has to wait
-	last Ticket // of the requests that are staged
+	to          Completer // or nil
+	id          uint64
+	op          *Op    // or nil; an awaited submission gets one when a request has to wait
+	last        Ticket // of the requests that are staged
+	untilStaged bool   // for its op
 }
 
 // ErrSealed is for a message that follows Seal.
@@ -49,7 +50,7 @@ var ErrSealed = fault.Explain(uverbs.ErrClosed, "no message can follow Shutdown"
 const messageOps = 1<<work.OpSend | 1<<work.OpSendImm | 1<<work.OpWriteImm | 1<<work.OpSendInvalidate
 
 // IsMessage reports whether op uses up a receive at the peer.
-func IsMessage(op work.Op) bool { return uint16(messageOps)>>op&1 != 0 }
+func IsMessage(op work.Op) bool { return uint64(messageOps)>>(op%64)&1 != 0 }
 
 // Length returns the bytes that r moves.
 func Length(r *work.Send) uint64 {

@@ -87,8 +87,8 @@ func (q *Queue) postAll(reqs []work.Send) {
 	for len(reqs) > 0 {
 		n := min(len(reqs), len(run))
 		for i := range reqs[:n] {
-			r, mode := &run[i], Mode(0)
-			run[i] = reqs[i]
+			r, mode := &run[i%directRun], Mode(0)
+			run[i%directRun] = reqs[i]
 			r.ID, r.Flags = uint64(q.staged), r.Flags|work.Unsignaled
 			if IsMessage(r.Op) {
 				mode = counted

@@ -68,13 +68,13 @@ func (c *Conn) Send(ctx context.Context, op work.Op, p []byte, imm uint32) error
 // Atomic runs a fetch-add or compare-swap, whose Local it supplies, and returns the old value.
 func (c *Conn) Atomic(ctx context.Context, op work.Op, at work.Remote, operand, compare uint64) (uint64, error) {
 	var local [1]work.SGE
-	r := work.Send{Op: op, Remote: at, Add: operand, Swap: operand, Compare: compare, Local: local[:]}
+	r := &work.Send{Op: op, Remote: at, Add: operand, Swap: operand, Compare: compare, Local: local[:]}
 	buffer, err := c.copies.Get(ctx, provider.WordSize)
 	if err != nil {
 		return 0, c.explain(err)
 	}
 	local[0] = buffer.SGE(provider.WordSize)
-	pending, err := c.queue.Do(ctx, &r, 0)
+	pending, err := c.queue.Do(ctx, r, 0)
 	if err != nil {
 		var old [provider.WordSize]byte
 		err = c.conclude(&call{pending: pending, buffer: buffer}, old[:], err)

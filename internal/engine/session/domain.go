@@ -200,7 +200,7 @@ func (d *Domain) newLender() *bufpool.Account {
 // Lend returns a registered buffer of at least size bytes, without waiting.
 func (d *Domain) Lend(size int) (*bufpool.Buffer, error) {
 	if size < 1 || size > bufpool.MaxSize {
-		return nil, fault.OutOfRange("size", size, bufpool.MaxSize, "the size is %d, but must be between 1 and %d; use PD.Alloc for more", size, bufpool.MaxSize)
+		return nil, fault.OutOfRange("size", size, bufpool.MaxSize, "the size is %d, but must be between 1 and %d", size, bufpool.MaxSize)
 	}
 	return d.lender().Alloc(size)
 }

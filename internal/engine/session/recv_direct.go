@@ -164,34 +164,41 @@ func (c *Conn) awaitCopy(ctx context.Context, size int) error {
 		if err := cmp.Or(c.endOfMessages(), ctx.Err()); err != nil {
 			return err
 		}
+		var err error
 		if q.copies < q.takers && c.mayPostDirect() {
-			if err := c.postCopy(size); err != nil {
-				return err
-			}
+			err = c.postCopy(size)
+		} else {
+			err = c.readable.Wait(ctx, c.set, &c.mu)
 		}
-		if err := c.readable.Wait(ctx, c.set, &c.mu); err != nil {
+		if err != nil && c.state < draining {
 			return err
 		}
 	}
 	return nil
 }
 
+// postCopy lets go of mu while it gets a buffer, which may have to be registered. It posts none if there is no room by then.
 func (c *Conn) postCopy(size int) error {
 	q := &c.direct
 	if q.landing == nil {
 		q.landing = bufpool.New(c.domain.pd, nil, bufpool.Config{Largest: c.config.MaxMessage})
 		q.account = q.landing.NewAccount()
 	}
-	buffer, err := q.account.Alloc(min(max(size, DefaultMaxMessage), c.config.MaxMessage))
-	if err != nil {
-		return err
-	}
-	if err := c.postDirect(directRecv{local: buffer.SGE(len(buffer.Bytes)), copied: buffer}); err != nil {
-		buffer.Release()
-		return err
-	}
 	q.copies++
-	return nil
+	c.mu.Unlock()
+	buffer, err := q.account.Alloc(min(max(size, DefaultMaxMessage), c.config.MaxMessage))
+	c.mu.Lock()
+	if err == nil && c.mayPostDirect() {
+		if err = c.postDirect(directRecv{local: buffer.SGE(len(buffer.Bytes)), copied: buffer}); err == nil {
+			return nil
+		}
+	}
+	if buffer != nil {
+		buffer.Release()
+	}
+	q.copies--
+	c.readable.Broadcast() // another call may have counted on it
+	return err
 }
 
 // RecvInto is Recv for registered memory that need not be a slice.

@@ -54,10 +54,11 @@ func errBeyondRemote(size uint64, remote work.Remote) error {
 // remote. op is OpRead, OpWrite or OpWriteImm; the last piece carries the immediate.
 func (c *Conn) Transfer(ctx context.Context, op work.Op, remote work.Remote, p []byte, imm uint32) error {
 	var (
+		r      work.Send // filled in place, since a literal would be copied
 		local  [1]work.SGE
 		buffer *bufpool.Buffer
 	)
-	r := work.Send{Op: op, Imm: imm, Remote: remote}
+	r.Op, r.Imm, r.Remote = op, imm, remote
 	switch {
 	case len(p) == 0 || op != work.OpRead && len(p) <= MaxInline && c.copies.MayInline(p):
 		r.Inline = p
@@ -175,17 +176,17 @@ func (c *Conn) beginPiece(ctx context.Context, t *transfer, p []byte) (begun boo
 	}
 	start, next := t.offset, &t.pieces[t.begun%piecesInFlight]
 	t.offset += int(m.SGE.Len)
-	*next = piece{call: call{lendsMemory: m.Buffer == nil, buffer: m.Buffer}}
+	next.lendsMemory, next.buffer, next.copyFrom, next.copyTo = m.Buffer == nil, m.Buffer, 0, 0
 	if m.Buffer != nil && t.op == work.OpRead {
 		next.copyFrom, next.copyTo = start, t.offset
 	}
-	r, mode := work.Send{Op: t.op, Imm: t.imm, Local: []work.SGE{m.SGE}, Remote: t.remote.Slice(start, t.offset)}, sendq.Mode(0)
+	r, mode := &work.Send{Op: t.op, Imm: t.imm, Local: []work.SGE{m.SGE}, Remote: t.remote.Slice(start, t.offset)}, sendq.Mode(0)
 	if t.op == work.OpWriteImm && t.offset == t.size {
 		mode = sendq.Reserved
 	} else if t.op == work.OpWriteImm {
 		r.Op = work.OpWrite
 	}
-	if next.pending, err = c.queue.Post(ctx, &r, mode); err != nil {
+	if next.pending, err = c.queue.Post(ctx, r, mode); err != nil {
 		return false, next.end(nil, err)
 	}
 	t.begun, t.complete = t.begun+1, t.offset == t.size
