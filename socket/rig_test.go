@@ -16,7 +16,7 @@ import (
 	"github.com/pureverbs/pureverbs/socket"
 )
 
-var dialsAtOnce = flag.Int("dials", 160, "how many dials reach one listener at once in a guest; its backlog is 128")
+var dialsAtOnce = flag.Int("dials", 160, "how many dials reach one listener at once in a guest; its backlog is 128") //nolint:unused // Every guest is given the flag, but only those with rxe use it.
 
 func TestMain(m *testing.M) { testbed.Main(m) }
 

@@ -91,7 +91,7 @@ func copyRequest(to, from *work.Send) {
 	if size := len(from.Inline); size > 0 {
 		provider.Copier()(unsafe.Pointer(unsafe.SliceData(to.Inline)), unsafe.Pointer(unsafe.SliceData(from.Inline)), uintptr(size))
 	}
-	for i := range from.Local {
+	for i := range from.Local { //nolint:staticcheck // For so few elements, the call that copy makes costs more.
 		to.Local[i] = from.Local[i]
 	}
 }

@@ -167,7 +167,7 @@ func TestCrowdStopsYieldingWhileEveryPIsBusy(t *testing.T) {
 	testbed.Await(t, "a write that does not yield", func() bool { return !joinsBatch() })
 	over.Store(true)
 	testbed.Await(t, "a write that yields again", func() bool {
-		r.Queue.Tick()
+		r.Tick()
 		return joinsBatch()
 	})
 }

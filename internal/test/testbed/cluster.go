@@ -161,7 +161,7 @@ func openControlPort(t testing.TB) *controlPort {
 	go p.read()
 	t.Cleanup(func() {
 		file.Close()
-		for range p.replies { //nolint:revive // waits for the reader to end
+		for range p.replies { // waits for the reader to end
 		}
 	})
 	return p
