@@ -89,7 +89,9 @@ type stage struct {
 }
 
 func newStage(t testing.TB, config Config) stage {
-	config.Devices = []*uverbs.Device{rdmatest.NewFabric(t).NewDevice(netip.MustParseAddr("10.0.0.1"))}
+	if config.Devices == nil {
+		config.Devices = []*uverbs.Device{rdmatest.NewFabric(t).NewDevice(netip.MustParseAddr("10.0.0.1"))}
+	}
 	engine, err := New(config)
 	expect.OK(t, err)
 	t.Cleanup(func() { expect.OK(t, engine.Close()) })
