@@ -217,19 +217,19 @@ func (e *end) prepare(ctx context.Context, load Load) ([]*transfer.Batch, error)
 // run submits each batch, and again whenever it ends before the time is up. It returns how many have run.
 func run(ctx context.Context, batches []*transfer.Batch, duration time.Duration) (count int, err error) {
 	deadline := time.Now().Add(duration)
-	for ended := 0; ended < len(batches) || ended < count; {
-		if count-ended < len(batches) && (count < len(batches) || time.Now().Before(deadline)) {
+	for ended := 0; err == nil; {
+		switch {
+		case count-ended < len(batches) && (count < len(batches) || time.Now().Before(deadline)):
 			err = batches[count%len(batches)].Submit()
 			count++
-		} else {
+		case ended < count:
 			err = batches[ended%len(batches)].Wait(ctx)
 			ended++
-		}
-		if err != nil {
-			return 0, err
+		default:
+			return count, nil
 		}
 	}
-	return count, nil
+	return 0, err
 }
 
 func (l Load) report(batches int, elapsed time.Duration, before, after []transfer.Rail) Report {

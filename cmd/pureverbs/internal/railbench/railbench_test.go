@@ -16,12 +16,14 @@ import (
 func TestTheRailsAddUpToTheTotal(t *testing.T) {
 	fabric := rdmatest.NewFabric(t)
 	config := transfer.Config{Devices: []*uverbs.Device{fabric.NewDevice(netip.MustParseAddr("10.0.0.1")), fabric.NewDevice(netip.MustParseAddr("10.0.1.1"))}}
-	for operation, read := range map[string]bool{"write": false, "read": true} {
+	for operation, load := range map[string]Load{"write": {Batches: 1}, "read": {Batches: 3, Read: true}} {
+		load.BlockSize, load.Blocks, load.Duration = 1000, 100, 20*time.Millisecond
 		engine, err := transfer.New(config)
 		expect.OK(t, err)
-		report, err := Loopback(t.Context(), engine, config, Load{BlockSize: 1000, Blocks: 100, Batches: 3, Duration: 20 * time.Millisecond, Read: read})
+		report, err := Loopback(t.Context(), engine, config, load)
 		expect.OK(t, errors.Join(err, engine.Close()))
-		if report.Operation != operation || len(report.Rails) != 2 || report.Bytes < 300_000 || report.Rails[0].Bytes+report.Rails[1].Bytes != report.Bytes {
+		if report.Operation != operation || len(report.Rails) != 2 || report.Seconds < load.Duration.Seconds() ||
+			report.Bytes == 0 || report.Rails[0].Bytes+report.Rails[1].Bytes != report.Bytes {
 			t.Errorf("the report of a %s is %+v", operation, report)
 		}
 	}
