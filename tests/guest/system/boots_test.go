@@ -71,7 +71,7 @@ var boots = []boot{
 	{
 		name:   "mlx5-6.12-two-cards",
 		config: guest.Config{Kernel: "6.12", Device: "mlx5", Model: connectx.Options{Cards: 2}},
-		fixed:  packageFlags{"./tests/interop/stock": {"-run=TestTwoEthernetCards"}},
+		fixed:  packageFlags{"./tests/interop/stock": {"-run=TestTwoEthernetCards"}, "./transfer": {"-run=Large|Scattered|Refused|ZeroConfig"}},
 	},
 	{
 		// The port is only a limited member of the first partition, as subnet managers often make it.
