@@ -1,43 +1,24 @@
 package connectx
 
 import (
-	"bufio"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 
 	"github.com/pureverbs/pureverbs/tests/internal/connectx/control"
 	"github.com/pureverbs/pureverbs/tests/internal/connectx/ifc"
+	"github.com/pureverbs/pureverbs/tests/internal/pci"
 )
 
 // serveControl answers requests of package control until the channel ends.
 func (f *fabric) serveControl(channel io.ReadWriter) {
-	for lines := bufio.NewReader(channel); ; {
-		line, err := lines.ReadBytes('\n')
-		if err != nil {
-			return
-		}
-		var request control.Request
-		var reply control.Reply
-		if err = json.Unmarshal(line, &request); err == nil {
-			f.mu.Lock()
-			err = f.steer(request, &reply)
-			f.mu.Unlock()
-		}
-		if reply.ID = request.ID; err != nil {
-			reply.Error = err.Error()
-		}
-		if json.NewEncoder(channel).Encode(reply) != nil {
-			return
-		}
-	}
+	pci.Serve(channel, &f.mu, func(request control.Request) (reply control.Reply, err error) {
+		err = f.steer(request, &reply)
+		return reply, err
+	})
 }
 
 func (f *fabric) steer(request control.Request, reply *control.Reply) (err error) {
-	if request.Version != control.Version {
-		return fmt.Errorf("the model speaks version %d of the control protocol, not %d", control.Version, request.Version)
-	}
 	if request.Card < 0 || request.Card >= len(f.cards) {
 		return fmt.Errorf("there is no card %d", request.Card)
 	}

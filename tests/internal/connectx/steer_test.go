@@ -16,7 +16,7 @@ func (v *driver) ask(request control.Request) (control.Reply, error) {
 	guest, model := net.Pipe()
 	defer guest.Close()
 	go v.dev.serveControl(model)
-	return control.Exchange(guest, request)
+	return pci.Exchange[control.Reply](guest, request)
 }
 
 func (v *driver) mustAsk(request control.Request) control.Reply {

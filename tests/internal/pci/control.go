@@ -16,10 +16,10 @@ type message[Body any] struct {
 	Body  Body
 }
 
-// Call, in a guest, sends a request to the model behind a port, and waits for its reply.
+// Call sends a request from a guest to the model behind a port, and waits for its reply.
 // Any number of goroutines and processes may call at once.
 func Call[Reply, Request any](portName string, request Request) (reply Reply, err error) {
-	err = WithPort(portName, func(port io.ReadWriter) error {
+	err = withPort(portName, func(port io.ReadWriter) error {
 		reply, err = Exchange[Reply](port, request)
 		return err
 	})
@@ -49,7 +49,7 @@ func Exchange[Reply, Request any](channel io.ReadWriter, request Request) (none 
 	}
 }
 
-// Serve, in a model, answers requests until the channel ends. It calls handle with the lock.
+// Serve answers requests in a model, until the channel ends. It calls handle with the lock.
 func Serve[Request, Reply any](channel io.ReadWriter, lock sync.Locker, handle func(Request) (Reply, error)) {
 	for lines := bufio.NewReader(channel); ; {
 		line, err := lines.ReadBytes('\n')

@@ -11,9 +11,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// WithPort, in a guest, lends use the serial port of a model. The kernel lets only one caller have a
+// withPort, in a guest, lends use the serial port of a model. The kernel lets only one caller have a
 // port open, so callers queue on a lock of its name in sysfs.
-func WithPort(portName string, use func(io.ReadWriter) error) error {
+func withPort(portName string, use func(io.ReadWriter) error) error {
 	name, err := findPort(portName)
 	if err != nil {
 		return err

@@ -7,7 +7,7 @@ import (
 	"io"
 )
 
-// WithPort fails.
-func WithPort(string, func(io.ReadWriter) error) error {
+// withPort fails.
+func withPort(string, func(io.ReadWriter) error) error {
 	return errors.New("no control port: the model runs with Linux guests only")
 }

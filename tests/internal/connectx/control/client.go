@@ -1,13 +1,8 @@
 package control
 
 import (
-	"bufio"
 	"context"
-	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
-	"math/rand/v2"
 	"time"
 
 	"github.com/pureverbs/pureverbs/tests/internal/pci"
@@ -143,35 +138,9 @@ func SetLink(card int, up bool) error {
 }
 
 func call(request Request) (reply Reply, err error) {
-	err = pci.WithPort(PortName, func(port io.ReadWriter) error {
-		reply, err = Exchange(port, request)
-		return err
-	})
+	reply, err = pci.Call[Reply](PortName, request)
 	if err != nil {
 		return Reply{}, fmt.Errorf("ConnectX model: %s: %w", request.Verb, err)
 	}
 	return reply, nil
-}
-
-// Exchange numbers a request, sends it over any channel to the model, and waits for its reply.
-func Exchange(channel io.ReadWriter, request Request) (Reply, error) {
-	request.Version, request.ID = Version, rand.Uint64()
-	if err := json.NewEncoder(channel).Encode(request); err != nil {
-		return Reply{}, err
-	}
-	for lines := bufio.NewReaderSize(channel, 64<<10); ; {
-		line, err := lines.ReadBytes('\n')
-		if err != nil {
-			return Reply{}, err
-		}
-		// A caller that was killed may have left all or part of its reply unread.
-		var reply Reply
-		if json.Unmarshal(line, &reply) != nil || reply.ID != request.ID {
-			continue
-		}
-		if reply.Error != "" {
-			return Reply{}, errors.New(reply.Error)
-		}
-		return reply, nil
-	}
 }

@@ -16,9 +16,6 @@ import (
 // PortName is the name of the guest's virtio serial port.
 const PortName = "connectx.control"
 
-// Version is the version of the protocol.
-const Version = 1
-
 // AllQPs stands in for a QP number where a call can cover every card.
 const AllQPs = 0
 
@@ -46,8 +43,6 @@ const (
 
 // A Request is a line from the guest to the model.
 type Request struct {
-	Version  int      `json:"version"`
-	ID       uint64   `json:"id"`
 	Verb     Verb     `json:"verb"`
 	QPN      uint32   `json:"qpn,omitzero"`
 	On       bool     `json:"on,omitzero"`
@@ -58,10 +53,8 @@ type Request struct {
 	PKeys    []uint16 `json:"pkeys,omitzero"`
 }
 
-// A Reply is the model's answer to the request with the same ID.
+// A Reply is the model's answer to a request.
 type Reply struct {
-	ID        uint64    `json:"id"`
-	Error     string    `json:"error,omitzero"`
 	WasOn     bool      `json:"wasOn,omitzero"`
 	Halted    bool      `json:"halted,omitzero"`
 	Recording Recording `json:"recording,omitzero"`

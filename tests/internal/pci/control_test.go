@@ -1,4 +1,4 @@
-package control
+package pci
 
 import (
 	"encoding/json"
@@ -12,12 +12,12 @@ func TestExchangeSkipsWhatAKilledCallerLeft(t *testing.T) {
 	defer guest.Close()
 	go func() {
 		defer model.Close()
-		var request Request
+		var request message[string]
 		if json.NewDecoder(model).Decode(&request) == nil {
-			fmt.Fprintf(model, "half\"]}\n{\"id\":%d,\"error\":\"stale\"}\n{\"id\":%d,\"wasOn\":true}\n", request.ID+1, request.ID)
+			fmt.Fprintf(model, "half\"]}\n{\"id\":%d,\"error\":\"stale\"}\n{\"id\":%d,\"body\":true}\n", request.ID+1, request.ID)
 		}
 	}()
-	if reply, err := Exchange(guest, Request{Verb: VerbDelay}); err != nil || !reply.WasOn {
+	if reply, err := Exchange[bool](guest, "question"); err != nil || !reply {
 		t.Errorf("got %+v, %v", reply, err)
 	}
 }
