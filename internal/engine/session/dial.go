@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -60,6 +61,9 @@ func dial(ctx context.Context, addr string, config Config) (*Conn, error) {
 		return nil, fault.Invalid("nothing listens on port 0; pass the port that Listener.Addr reports")
 	}
 	listener, err := reach(ctx, target, config)
+	if lacksRDMA(err) {
+		return nil, cmp.Or(config.checkHostOrdered(), err)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -162,13 +162,6 @@ func newDomain(device *uverbs.Device, config *DomainConfig) (*Domain, error) {
 	return d, nil
 }
 
-func checkOrdered(device *uverbs.Device) error {
-	if device.Features().Ordered {
-		return nil
-	}
-	return fault.Explain(uverbs.ErrUnsupported, "%s has no ordered connections, which packages qp, socket, group and shmem need; use package transfer on it", device.Name())
-}
-
 func (d *Domain) addShards(config DomainConfig, pollers ...*reactor.Poller) {
 	system, _ := verbs.Kernel(d.Device())
 	d.set = reactor.NewSet(pollers...)

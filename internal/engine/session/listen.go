@@ -49,7 +49,7 @@ type arrival struct {
 
 // Listen listens through the connection manager, or over TCP as config.Meeting says.
 func Listen(addr string, config Config) (*Listener, error) {
-	if err := config.checkManaged(); err != nil {
+	if err := cmp.Or(config.checkManaged(), config.checkHostOrdered()); err != nil {
 		return nil, fmt.Errorf("listen on %q: %w", addr, err)
 	}
 	config.LocalAddr, config.Backlog = netip.AddrPort{}, cmp.Or(config.Backlog, DefaultBacklog)
