@@ -62,20 +62,20 @@ func (c *scatterContext) NewCQ(spec provider.CQSpec) (provider.CQ, error) {
 func (c *scatterContext) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	object, err := c.objects.NewQP(spec)
 	q := &scatterQP{QP: object, cq: spec.SendCQ.(*scatterCQ)}
-	q.sends.Init(spec.Send, provider.Tags{Bits: 16})
+	q.sends.Init(spec.Send)
 	return q, err
 }
 
 type scatterQP struct {
 	provider.QP
 	cq       *scatterCQ
-	sends    provider.UnorderedSends
+	sends    provider.TaggedSends
 	inFlight []scatterEntry // guarded by cq.mu; they outlast a reset
 }
 
 type scatterEntry struct {
 	qp     *scatterQP
-	tag    uint32
+	tag    uint16
 	vector provider.Vector
 }
 
@@ -91,8 +91,9 @@ func (q *scatterQP) PostSend(reqs []work.Send) (int, error) {
 		if err != nil {
 			return i, err
 		}
-		tag := q.sends.Tag(q.sends.Posted)
-		q.sends.Record(tag, &reqs[i], checked.Len)
+		slot, tag := q.sends.Claim()
+		slot.Op, slot.Len = reqs[i].Op, checked.Len
+		slot.Record(tag, reqs[i].ID)
 		q.sends.Publish(q.sends.Posted + 1)
 		q.inFlight = append(q.inFlight, scatterEntry{q, tag, *checked.Vector})
 	}
@@ -122,7 +123,7 @@ func (q *scatterCQ) Poll(dst []work.Completion) (n int, _ error) {
 	defer q.mu.Unlock()
 	for ; n < len(dst) && len(q.entries) > 0; q.entries = q.entries[1:] {
 		e := q.entries[0]
-		if slot := e.qp.sends.Find(e.tag); slot != nil {
+		if slot, pending := e.qp.sends.Find(e.tag); pending {
 			dst[n] = work.Completion{ID: slot.ID, Op: slot.Op, Len: slot.Len, QPN: e.qp.Number()}
 			e.qp.sends.Retire(slot)
 			n++

@@ -16,10 +16,11 @@ type CQ struct {
 	// next is the ring to poll first. They take turns, so that a busy one cannot starve the others.
 	next     *cqRing
 	rings    int
-	consumed uint32   // in all rings together
-	doorbell doorbell // its register is nil without interrupts
+	consumed uint32  // in all rings together
+	doorbell *uint32 // a word of ordinary memory on a CQ without interrupts
 	// state is the doorbell's count of the events that were read, in its place.
 	state uint32
+	qps   qpTable // the context's
 
 	object
 	failed   func(work.Completion)
@@ -30,9 +31,10 @@ type CQ struct {
 // A cqRing is a power of two of entries. The device marks each one that it
 // writes with the parity of its lap, so there is no producer index to read.
 type cqRing struct {
-	entry, first, last *cqe
-	phase              uint32 // that entry has once it has arrived
-	following          *cqRing
+	start       unsafe.Pointer
+	index, size uint32 // of the entry that is next, and of all
+	phase       uint32 // that the next entry has once it has arrived
+	following   *cqRing
 }
 
 // The fields of a CQ's doorbell, above the count of consumed entries.
@@ -43,7 +45,7 @@ const (
 )
 
 func (c *context) NewCQ(spec provider.CQSpec) (provider.CQ, error) {
-	q := &CQ{object: object{context: c}, failed: spec.Failed, size: provider.RingSize(uint32(spec.Size)), rings: max(int(c.rings.SubCQsPerCQ), 1)}
+	q := &CQ{object: object{context: c}, qps: c.qps, doorbell: new(uint32), failed: spec.Failed, size: provider.RingSize(uint32(spec.Size)), rings: max(int(c.rings.SubCQsPerCQ), 1)}
 	driver := abi.EFACreateCQ{CQEntrySize: uint32(cqeSize), NumSubCQs: c.rings.SubCQsPerCQ}
 	if spec.Channel != provider.NoChannel {
 		driver.Flags |= abi.EFACreateCQWithChannel
@@ -70,10 +72,12 @@ func (c *context) NewCQ(spec provider.CQSpec) (provider.CQ, error) {
 	}
 	entries, rings := unsafe.Slice((*cqe)(memory), count), make([]cqRing, q.rings)
 	for i := range rings {
-		own := entries[i*int(q.size):][:q.size]
-		rings[i] = cqRing{entry: &own[0], first: &own[0], last: &own[q.size-1], phase: cqePhase, following: &rings[(i+1)%len(rings)]}
+		rings[i] = cqRing{start: unsafe.Pointer(&entries[i*int(q.size)]), size: q.size, phase: cqePhase, following: &rings[(i+1)%len(rings)]}
 	}
 	q.next = &rings[0]
+	if c.simulated() {
+		return simulatedCQ{q}, nil
+	}
 	return q, nil
 }
 
@@ -92,7 +96,7 @@ func (q *CQ) Size() int { return int(q.size) }
 
 // Arm asks for one event, at the next completion of any kind.
 func (q *CQ) Arm(bool) error {
-	q.doorbell.ring(q.consumed&maxNumber | q.state | doorbellArm)
+	releaseToDevice(q.doorbell, q.consumed&maxNumber|q.state|doorbellArm)
 	return nil
 }
 

@@ -1,7 +1,8 @@
 #include "go_asm.h"
 #include "textflag.h"
 
-#define COPY8(offset) MOVQ offset(SI), AX; MOVQ AX, offset(DI)
+// The ring is aligned to its WQEs, so the CPU never splits such a store within a word.
+#define COPY16(offset) MOVOU offset(SI), X0; MOVOU X0, offset(DI)
 
 // func ringSend(r *sendRing, head uint32)
 TEXT ·ringSend(SB), NOSPLIT, $0-12
@@ -19,14 +20,10 @@ next:
 	ANDL sendRing_mask(BX), DI
 	SHLQ $6, DI
 	ADDQ sendRing_start(BX), DI
-	COPY8(0)
-	COPY8(8)
-	COPY8(16)
-	COPY8(24)
-	COPY8(32)
-	COPY8(40)
-	COPY8(48)
-	COPY8(56)
+	COPY16(0)
+	COPY16(16)
+	COPY16(32)
+	COPY16(48)
 	ADDQ $const_wqeSize, SI
 	INCL CX
 	CMPL CX, DX
@@ -34,7 +31,7 @@ next:
 
 	// Otherwise the doorbell could arrive while a WQE waits in this CPU's buffer.
 	SFENCE
-	MOVQ    (sendRing_doorbell+doorbell_register)(BX), BX
+	MOVQ    sendRing_doorbell(BX), BX
 	MOVWLZX DX, DX
 	MOVL    DX, (BX)
 	RET

@@ -32,7 +32,7 @@ next:
 
 	// Otherwise the doorbell could arrive while a WQE waits in this CPU's buffer.
 	DSB_ST
-	MOVD (sendRing_doorbell+doorbell_register)(R0), R7
+	MOVD sendRing_doorbell(R0), R7
 	AND  $const_maxNumber, R2
 	MOVW R2, (R7)
 	RET

@@ -14,7 +14,7 @@ func ringSend(r *sendRing, head uint32) {
 		ring[r.head&r.mask] = wqe
 		r.head++
 	}
-	*r.doorbell.register = head & maxNumber
+	*r.doorbell = head & maxNumber
 }
 
 func acquireFromDevice() {}

@@ -29,11 +29,10 @@ type context struct {
 	maxSend uint32 // bytes, which is one packet
 	dmaBuf  bool
 
-	// qps is indexed by the low bits of a queue pair's number, which is all that a completion has of it.
-	qps []atomic.Pointer[QP]
-	// generation counts the queue pairs made, so that one's tags differ from those of the last with its number.
-	generation atomic.Uint32
-	senders    senderTable
+	qps qpTable
+	// nextTags has both of each place's last queue pair, so that its successor's differ from those of its late completions.
+	nextTags []atomic.Uint32
+	senders  senderTable
 }
 
 // Driver is the provider's entry in the list of package uverbs.
@@ -65,10 +64,11 @@ func open(k *kernel.Context) (provider.Context, error) {
 		return nil, fmt.Errorf("query its port: %w", err)
 	}
 	c.maxSend = port.LegacyResp.MaxMsgSz
-	c.qps = make([]atomic.Pointer[QP], provider.RingSize(min(device.Base.MaxQP, maxNumber+1)))
+	c.qps = newQPTable(min(device.Base.MaxQP, maxNumber+1))
+	c.nextTags = make([]atomic.Uint32, c.qps.mask+1)
 	c.senders.known.Store(new([]gid))
 	// A kernel that has the method refuses a call without arguments as invalid.
-	c.dmaBuf = k.Device.Stored == nil && errors.Is(k.File.Call(&kernel.Method{Object: abi.ObjectMR, ID: abi.MethodRegDMABufMR}), syscall.EINVAL)
+	c.dmaBuf = !c.simulated() && errors.Is(k.File.Call(&kernel.Method{Object: abi.ObjectMR, ID: abi.MethodRegDMABufMR}), syscall.EINVAL)
 	return c, nil
 }
 

@@ -39,22 +39,9 @@ func (o *object) place(what string, key uint64, offset, size uint32, writable bo
 	return unsafe.Pointer(&memory[offset])
 }
 
-// A doorbell is a register that takes the count of a ring.
-type doorbell struct {
-	register *uint32
-	stored   func(*uint32) // as in kernel.Device
-}
-
-func (o *object) mapDoorbell(key uint64, offset uint32) doorbell {
-	return doorbell{(*uint32)(o.place("doorbell", key, offset, uint32(unsafe.Sizeof(offset)), true)), o.context.Kernel.Device.Stored}
-}
-
-// ring stores value after every earlier access to ordinary memory.
-func (d *doorbell) ring(value uint32) {
-	releaseToDevice(d.register, value)
-	if d.stored != nil {
-		d.stored(d.register)
-	}
+// mapDoorbell returns a register that takes the count of a ring.
+func (o *object) mapDoorbell(key uint64, offset uint32) *uint32 {
+	return (*uint32)(o.place("doorbell", key, offset, uint32(unsafe.Sizeof(offset)), true))
 }
 
 // Free unmaps the rings and the doorbells.

@@ -4,7 +4,6 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/pureverbs/pureverbs/internal/memorder"
 	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -46,122 +45,141 @@ var statuses = map[uint8]work.Status{
 	13: work.StatusRetryExceeded, 14: work.StatusRemoteOperation, 15: work.StatusRetryExceeded, 18: work.StatusRemoteInvalid,
 }
 
+func (r *cqRing) entry() *cqe { return (*cqe)(unsafe.Add(r.start, uintptr(r.index)*cqeSize)) }
+
+func (r *cqRing) arrived() bool { return atomic.LoadUint32(&r.entry().head)&cqePhase == r.phase }
+
+// consume steps past so many entries of the ring that is next, which reach its end at most.
+func (q *CQ) consume(count uint32) {
+	ring := q.next
+	q.consumed += count
+	ring.index += count
+	if ring.index == ring.size {
+		ring.index, ring.phase = 0, ring.phase^cqePhase
+	}
+}
+
 // Poll moves completions from the rings to dst, and then tells the device how many were read.
-func (q *CQ) Poll(dst []work.Completion) (n int, err error) {
-	consumed := q.consumed
-	for left := q.rings; n < len(dst); {
-		ring := q.next
-		if atomic.LoadUint32(&ring.entry.head)&cqePhase != ring.phase {
-			q.next = ring.following
-			left--
-			if left == 0 {
-				break
-			}
+func (q *CQ) Poll(dst []work.Completion) (int, error) {
+	n := q.takeSuccesses(unsafe.SliceData(dst), uint(len(dst)))
+	if q.rings > 1 || n < len(dst) && q.next.arrived() {
+		return q.pollOn(dst[:len(dst):len(dst)], n)
+	}
+	if n > 0 {
+		releaseToDevice(q.doorbell, q.consumed&maxNumber|q.state)
+	}
+	return n, nil
+}
+
+// pollOn goes on after n completions: past the end of a ring, past entries that are no successes, and to the other rings.
+func (q *CQ) pollOn(dst []work.Completion, n int) (_ int, err error) {
+	consumed := q.consumed - uint32(n)
+	for idle := 0; err == nil; {
+		q.next = q.next.following
+		if n == len(dst) || idle == q.rings {
+			break
+		}
+		if !q.next.arrived() {
+			idle++
 			continue
 		}
-		memorder.Polled()
-		taken := q.takeSuccesses(ring, dst[n:])
+		taken := q.takeSuccesses(&dst[n], uint(len(dst)-n))
 		if taken == 0 {
-			if taken, err = q.takeOther(ring, &dst[n]); err != nil {
-				break
-			}
+			taken, err = q.takeOther(&dst[n])
 		}
-		n, q.next, left = n+taken, ring.following, q.rings
+		n, idle = n+taken, 0
 	}
-	if q.consumed != consumed && q.doorbell.register != nil {
-		q.doorbell.ring(q.consumed&maxNumber | q.state)
+	if q.consumed != consumed {
+		releaseToDevice(q.doorbell, q.consumed&maxNumber|q.state)
 	}
 	return n, err
 }
 
-// advance steps past the entry that is next.
-func (r *cqRing) advance() {
-	if r.entry == r.last {
-		r.entry, r.phase = r.first, r.phase^cqePhase
-	} else {
-		r.entry = provider.Next(r.entry)
+// takeSuccesses fills up to room completions from c on, for as long as the ring that is next has successes
+// of pending requests, up to its end. It returns how many it took. Like PostSend's, its loop makes no call.
+func (q *CQ) takeSuccesses(c *work.Completion, room uint) int {
+	if room == 0 {
+		return 0
 	}
-}
-
-// takeSuccesses fills dst, which is not empty, for as long as the ring has successes
-// of pending requests. It returns how many it took. Like PostSend's, its loop makes no call.
-func (q *CQ) takeSuccesses(ring *cqRing, dst []work.Completion) (taken int) {
-	qps := q.context.qps
-	for c := unsafe.SliceData(dst); ; c = provider.Next(c) {
-		e := ring.entry
-		head := atomic.LoadUint32(&e.head)
-		if head&(cqePhase|cqeStatus) != ring.phase {
-			break
-		}
-		acquireFromDevice()
-		number := uint32(e.qpn)
-		qp := qps[int(number)&(len(qps)-1)].Load()
-		if qp == nil || qp.number != number {
-			break
-		}
-		if head&cqeQueue == cqeSendQueue {
-			slot := qp.sends.Find(head & maxNumber)
-			if slot == nil {
+	ring := q.next
+	most, phase := min(room, uint(ring.size-ring.index)), ring.phase
+	left := most
+	for e := ring.entry(); ; e, c = (*cqe)(unsafe.Add(unsafe.Pointer(e), cqeSize)), (*work.Completion)(unsafe.Add(unsafe.Pointer(c), unsafe.Sizeof(*c))) {
+		if kind := (atomic.LoadUint32(&e.head) ^ phase) & (cqePhase | cqeStatus | cqeQueue); kind == cqeSendQueue {
+			acquireFromDevice()
+			number, qp := uint32(e.qpn), q.qps.at(uint32(e.qpn)).Load()
+			if qp.number != number {
+				break
+			}
+			slot, pending := qp.sends.Find(uint16(e.head))
+			if !pending {
 				break
 			}
 			*c = work.Completion{}
-			c.ID, c.Len, c.Op, c.QPN = slot.ID, slot.Len, slot.Op, number
-			qp.sends.Retire(slot)
+			c.Len, c.Op, c.QPN = slot.Len, slot.Op, number
+			c.ID = qp.sends.Retire(slot)
 		} else {
-			slot, senders := qp.recvs.Find(head&maxNumber), q.context.senders.known.Load()
-			if slot == nil || senders == nil || head&cqeQueue != cqeRecvQueue {
+			if kind != cqeRecvQueue {
+				break
+			}
+			acquireFromDevice()
+			number, qp := uint32(e.qpn), q.qps.at(uint32(e.qpn)).Load()
+			if qp.number != number {
+				break
+			}
+			slot, pending := qp.recvs.Find(uint16(e.head))
+			senders := q.context.senders.known.Load()
+			if !pending || senders == nil {
 				break
 			}
 			*c = work.Completion{}
-			c.ID, c.Len, c.Op, c.QPN = slot.ID, uint32(e.length), work.OpRecv, number
-			c.SourceQPN, c.Reliable = uint32(e.sourceQPN), qp.reliable
-			if head&cqeImmediate != 0 {
-				c.Imm, c.HasImm = e.immediate, true
-			}
-			if head&cqeOp == cqeWrite {
-				c.Op, c.Len = work.OpRecvWrite, c.Len|uint32(*(*uint16)(unsafe.Pointer(&e.extra)))<<16
-			} else if e.ah == noAH {
+			c.Len, c.Op, c.QPN, c.SourceQPN, c.Reliable = uint32(e.length), work.OpRecv, number, uint32(e.sourceQPN), qp.reliable
+			if ah := int(e.ah); ah < len(*senders) {
+				c.SourceGID = (*senders)[ah]
+			} else if ah == noAH && e.head&cqeOp != cqeWrite {
 				c.SourceGID = e.extra
 			}
-			if int(e.ah) < len(*senders) {
-				c.SourceGID = (*senders)[e.ah]
+			if e.head&cqeImmediate != 0 { // as every write that completes here has
+				c.Imm, c.HasImm = e.immediate, true
+				if e.head&cqeOp == cqeWrite {
+					c.Op, c.Len = work.OpRecvWrite, c.Len|uint32(*(*uint16)(unsafe.Pointer(&e.extra)))<<16
+				}
 			}
-			qp.recvs.Retire(slot)
+			c.ID = qp.recvs.Retire(slot)
 		}
-		ring.advance()
-		taken++
-		if taken == len(dst) {
+		left--
+		if left == 0 {
 			break
 		}
 	}
-	q.consumed += uint32(taken)
-	return taken
+	q.consume(uint32(most - left))
+	return int(most - left)
 }
 
 // takeOther deals with an entry that has arrived, and at which takeSuccesses has stopped.
 // It returns 1 if the program is to see c, and 0 if not.
-func (q *CQ) takeOther(ring *cqRing, c *work.Completion) (reported int, err error) {
+func (q *CQ) takeOther(c *work.Completion) (reported int, err error) {
 	acquireFromDevice()
-	e := ring.entry
-	queue, tag, vendor := e.head&cqeQueue, e.head&maxNumber, uint8(e.head>>cqeStatusShift)
-	var slot *provider.Slot
-	qp := q.context.entry(uint32(e.qpn)).Load()
+	e := q.next.entry()
+	queue, tag, vendor := e.head&cqeQueue, uint16(e.head), uint8(e.head>>cqeStatusShift)
+	var slot *provider.TaggedSlot
+	pending := false
+	qp := q.qps.at(uint32(e.qpn)).Load()
 	switch {
 	case queue != cqeSendQueue && queue != cqeRecvQueue:
 		return 0, provider.Corrupt("a completion is of an unknown queue", uint64(e.head))
-	case qp == nil || qp.number != uint32(e.qpn):
+	case qp.number != uint32(e.qpn):
 	case queue == cqeSendQueue:
-		slot = qp.sends.Find(tag)
+		slot, pending = qp.sends.Find(tag)
 	default:
-		slot = qp.recvs.Find(tag)
+		slot, pending = qp.recvs.Find(tag)
 	}
-	if slot != nil && vendor == 0 { // it is sound, and has met an address handle in the making
+	if pending && vendor == 0 { // it is sound, and has met an address handle in the making
 		q.context.senders.await()
 		return 0, nil
 	}
-	ring.advance()
-	q.consumed++
-	if slot == nil { // it has outlived a reset, or its queue pair
+	q.consume(1)
+	if !pending { // it has outlived a reset, or its queue pair
 		return 0, nil
 	}
 	status, known := statuses[vendor]

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"sync/atomic"
+	"unsafe"
 
 	"golang.org/x/sys/cpu"
 
@@ -15,9 +16,7 @@ import (
 // A QP is a queue pair.
 type QP struct {
 	sendRing sendRing
-	// firstSeq is the ledger's count at the last reset, where the device starts afresh.
-	firstSeq uint32
-	sends    provider.UnorderedSends
+	sends    provider.TaggedSends
 
 	number                uint32
 	maxInline, maxSendSGE uint32
@@ -27,7 +26,7 @@ type QP struct {
 
 	_        cpu.CacheLinePad
 	recvRing recvRing
-	recvs    provider.UnorderedRecvs
+	recvs    provider.TaggedRecvs
 }
 
 // maxBatch bounds the room for staged WQEs on a device that states no limit.
@@ -36,19 +35,18 @@ const maxBatch = 64
 func (c *context) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	send, recv := &spec.Send, &spec.Recv
 	wqes, descriptors := provider.RingSize(max(send.Depth, uint32(c.rings.MinSQWR), 2)), provider.RingSize(recv.Depth*recv.MaxSGE)
-	if most := c.rings.MaxLLQSize / uint32(wqeSize); wqes > most {
+	if most := min(c.rings.MaxLLQSize/uint32(wqeSize), provider.MaxTaggedDepth); wqes > most {
 		return nil, fault.Exceeded("SendDepth", send.Depth, most, "SendDepth is %d, but the device's memory holds only %d requests; lower it", send.Depth, most)
 	}
-	if most := c.limits.MaxRQWR / recv.MaxSGE; recv.Depth > most {
+	if most := min(c.limits.MaxRQWR/recv.MaxSGE, provider.MaxTaggedDepth); recv.Depth > most {
 		return nil, fault.Exceeded("RecvDepth", recv.Depth, most, "RecvDepth is %d, but the device holds only %d receives of %d SGEs; lower it, or MaxRecvSGE", recv.Depth, most, recv.MaxSGE)
 	}
 	q := &QP{
-		object: object{context: c}, sendCQ: spec.SendCQ.(*CQ), recvCQ: spec.RecvCQ.(*CQ),
+		object: object{context: c}, sendCQ: ownCQ(spec.SendCQ), recvCQ: ownCQ(spec.RecvCQ),
 		maxInline: min(send.MaxInline, inlineSize), maxSendSGE: min(send.MaxSGE, sendSGEs), reliable: send.Service.Reliable,
 	}
-	tags := provider.Tags{Bits: tagBits, Generation: c.generation.Add(1)}
-	q.sends.Init(*send, tags)
-	q.recvs.Init(*recv, recv.Depth, tags)
+	q.sends.Init(*send)
+	q.recvs.Init(*recv)
 	if err := errors.Join(q.sendCQ.reserve(send.Depth), q.recvCQ.reserve(recv.Depth)); err != nil {
 		return nil, errors.Join(err, q.Free())
 	}
@@ -66,7 +64,7 @@ func (c *context) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	staged := make([]sendWQE, min(cmp.Or(uint32(c.rings.MaxTxBatch), maxBatch), maxBatch, wqes-1))
 	q.sendRing = sendRing{
 		start: q.place("send ring", rings.LLQDescMmapKey, rings.LLQDescOffset, driver.SQRingSize, true), mask: wqes - 1, lapBit: wqes,
-		doorbell: q.mapDoorbell(rings.SQDBMmapKey, rings.SQDBOffset), staged: &staged[0], last: &staged[len(staged)-1],
+		doorbell: q.mapDoorbell(rings.SQDBMmapKey, rings.SQDBOffset), staged: &staged[0], batch: uint32(len(staged)),
 	}
 	q.recvRing = recvRing{
 		start: q.place("receive ring", rings.RQMmapKey, 0, driver.RQRingSize, true), mask: descriptors - 1,
@@ -75,11 +73,35 @@ func (c *context) NewQP(spec provider.QPSpec) (provider.QP, error) {
 	if q.mapErr != nil {
 		return nil, errors.Join(q.mapErr, q.Destroy(), q.Free())
 	}
-	c.entry(q.number).Store(q)
+	tags := c.nextTags[q.number&c.qps.mask].Load()
+	q.sends.NextTag, q.recvs.NextTag = uint16(tags), uint16(tags>>tagBits)
+	c.qps.at(q.number).Store(q)
+	if c.simulated() {
+		return simulatedQP{q}, nil
+	}
 	return q, nil
 }
 
-func (c *context) entry(number uint32) *atomic.Pointer[QP] { return &c.qps[int(number)&(len(c.qps)-1)] }
+// A qpTable is indexed by the low bits of a queue pair's number, which is all that a completion has of it.
+type qpTable struct {
+	first *atomic.Pointer[QP]
+	mask  uint32
+}
+
+// noQP fills the table's empty places. Its number is that of no completion.
+var noQP = &QP{number: maxNumber + 1}
+
+func newQPTable(least uint32) qpTable {
+	entries := make([]atomic.Pointer[QP], provider.RingSize(least))
+	for i := range entries {
+		entries[i].Store(noQP)
+	}
+	return qpTable{&entries[0], uint32(len(entries) - 1)}
+}
+
+func (t *qpTable) at(number uint32) *atomic.Pointer[QP] {
+	return (*atomic.Pointer[QP])(unsafe.Add(unsafe.Pointer(t.first), uintptr(number&t.mask)*unsafe.Sizeof(*t.first)))
+}
 
 // Number returns the queue pair's number on the wire, which may be 0.
 func (q *QP) Number() uint32 { return q.number }
@@ -94,12 +116,15 @@ func (q *QP) Recvs() *provider.Recvs { return &q.recvs.Recvs }
 func (q *QP) Reset() {
 	q.sends.Reset()
 	q.recvs.Reset()
-	q.firstSeq, q.sendRing.head, q.recvRing.head = q.sends.Posted, 0, 0
+	q.sendRing.head, q.recvRing.head = 0, 0
 }
 
 // Destroy destroys the kernel's queue pair. Completions that the device writes meanwhile match nothing.
 func (q *QP) Destroy() error {
-	q.context.entry(q.number).CompareAndSwap(q, nil)
+	if c := q.context; c.qps.at(q.number).Load() == q {
+		c.nextTags[q.number&c.qps.mask].Store(uint32(q.sends.NextTag) | uint32(q.recvs.NextTag)<<tagBits)
+		c.qps.at(q.number).Store(noQP)
+	}
 	return q.context.Kernel.DestroyQP(q.handle)
 }
 

@@ -1,6 +1,7 @@
 package efa
 
 import (
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
@@ -12,12 +13,12 @@ import (
 // A sendRing is a power of two of WQEs in the device's own memory, which is write-combining. Each word
 // there must be written once and never read, so WQEs are built in ordinary memory, and copied.
 type sendRing struct {
-	doorbell doorbell
+	doorbell *uint32
 	start    unsafe.Pointer
-	// staged has room for as many WQEs as one doorbell may cover, and ends with last.
-	staged, last *sendWQE
-	head         uint32 // WQEs copied
-	mask         uint32
+	staged   *sendWQE
+	batch    uint32 // WQEs that staged holds, and that one doorbell may cover
+	head     uint32 // WQEs copied
+	mask     uint32
 	// lapBit is the bit of a count that changes with each lap.
 	lapBit uint32
 }
@@ -26,96 +27,108 @@ type sendRing struct {
 // once, or as often as the device's limit on a batch demands.
 //
 // It tests the conditions of SendRules.Check as it goes, which spares a pass of their own.
+// Every request takes its loop, which therefore makes no call.
 func (q *QP) PostSend(reqs []work.Send) (int, error) {
 	ledger, count := &q.sends, len(reqs)
-	if !ledger.Roomy(count) {
-		if fit, err := ledger.Fit(reqs[:count:count]); fit == 0 || err != nil {
-			return provider.PostFitting(q, reqs[:count:count], fit, err)
-		}
+	if last := uint(count - 1); last >= uint(q.sendRing.batch) || uint32(last) >= ledger.Depth-ledger.Posted+atomic.LoadUint32(&ledger.Retired) {
+		return q.sendInParts(reqs[:count:count], func(*uint32) {})
 	}
-	r, first := unsafe.SliceData(reqs), ledger.Posted
-	for end := first + uint32(count); ; {
-		seq, refused := q.stage(r, end)
-		if seq != ledger.Posted {
-			ledger.Publish(seq)
-			ringSend(&q.sendRing, seq-q.firstSeq)
-			if bell := &q.sendRing.doorbell; bell.stored != nil {
-				bell.stored(bell.register)
-			}
-		}
-		if seq == end {
-			return count, nil
-		}
-		r = &reqs[seq-first]
-		if refused {
-			return provider.PostStopped(q, r, seq-first, end-seq)
-		}
-	}
-}
-
-// stage builds and records the requests from r on, until there are end in the ledger, a batch is full, or one is
-// refused. It returns how many are in the ledger then. Every request takes its loop, which therefore makes no call.
-func (q *QP) stage(r *work.Send, end uint32) (seq uint32, refused bool) {
-	ledger := &q.sends
-	seq = ledger.Posted
+	r, head, end := unsafe.SliceData(reqs), q.sendRing.head, q.sendRing.head+uint32(count)
 	for wqe := q.sendRing.staged; ; wqe, r = provider.Next(wqe), provider.Next(r) {
-		op, route := r.Op, ledger.Routes.Find(r.Dest)
+		route := ledger.Routes.Find(r.Dest)
+		if route == nil {
+			return q.stopSending(r, head, end)
+		}
 		_, peer, qkey := token.Dest(r.Dest).Fields()
-		if r.Flags&^(work.Solicited|work.Persistent) != 0 || op > work.OpRead || route == nil || peer > maxNumber {
-			return seq, true
+		op := r.Op
+		if r.Flags&^(work.Solicited|work.Persistent) != 0 || op > work.OpRead || peer > maxNumber {
+			return q.stopSending(r, head, end)
 		}
-		header := headers[op] | uint64(peer)<<headerPeerShift
-		wqe.immediate, wqe.ah, wqe.qkey = 0, uint32(*(*uint16)(unsafe.Pointer(route))), uint64(qkey)
-		if header&headerImmediate != 0 {
-			wqe.immediate = r.Imm
-		}
+		wqe.peer, wqe.ah, wqe.qkey = uint16(peer), uint32(*(*uint16)(unsafe.Pointer(route))), qkey
+		wqe.control, wqe.immediate = uint16(operations[op].control), r.Imm&operations[op].immediate
 
-		length := uint64(len(r.Inline))
+		length, sges, sge := uint64(len(r.Inline)), uint(len(r.Local)), unsafe.SliceData(r.Local)
 		switch {
 		case op > work.OpSendImm:
-			if length != 0 || len(r.Local) != 1 || uint64(r.Local[0].Len) > r.Remote.Len {
-				return seq, true
+			if length != 0 || sges != 1 || uint64(sge.Len) > r.Remote.Len {
+				return q.stopSending(r, head, end)
 			}
-			length = uint64(r.Local[0].Len)
+			length, wqe.count = uint64(sge.Len), 1
 			wqe.data[0] = element{uint32(length), r.Remote.Key, r.Remote.Addr}
-			wqe.data[1].set(&r.Local[0])
+			wqe.data[1] = localElement(sge)
 		case r.Remote.Len != 0:
-			return seq, true
+			return q.stopSending(r, head, end)
 		case length != 0:
-			if length > uint64(q.maxInline) || len(r.Local) != 0 {
-				return seq, true
+			if length > inlineSize || length > uint64(q.maxInline) || sges != 0 { // the first test lets the compiler drop the longer copies
+				return q.stopSending(r, head, end)
 			}
-			wqe.data = [sendSGEs]element{}
+			wqe.data, wqe.count = [sendSGEs]element{}, uint16(length)
+			wqe.control |= controlInline
 			provider.Copier()(unsafe.Pointer(&wqe.data), unsafe.Pointer(unsafe.SliceData(r.Inline)), uintptr(length))
-			header |= headerInline | length<<headerCountShift
-		case uint(len(r.Local)) > uint(q.maxSendSGE):
-			return seq, true
+		case sges == 0 || sges == 1 && sge.Len == 0:
+			wqe.data, wqe.count = [sendSGEs]element{}, 0
+		case sges == 1:
+			length, wqe.count, wqe.data[1] = uint64(sge.Len), 1, element{}
+			wqe.data[0] = localElement(sge)
+		case sges > uint(q.maxSendSGE):
+			return q.stopSending(r, head, end)
 		default:
-			wqe.data = [sendSGEs]element{}
-			if len(r.Local) > 0 && r.Local[0].Len != 0 {
-				wqe.data[0].set(&r.Local[0])
-				header, length = header+headerOneElement, uint64(r.Local[0].Len)
+			second := provider.Next(sge)
+			length = uint64(sge.Len) + uint64(second.Len)
+			wqe.data[0] = localElement(sge)
+			wqe.data[1] = localElement(second)
+			wqe.count = sendSGEs
+			if second.Len == 0 { // the device gets no empty element
+				wqe.data[1], wqe.count = element{}, 1
 			}
-			if len(r.Local) > 1 && r.Local[1].Len != 0 {
-				wqe.data[header>>headerCountShift&1].set(&r.Local[1])
-				header, length = header+headerOneElement, length+uint64(r.Local[1].Len)
+			if sge.Len == 0 {
+				wqe.data[0], wqe.data[1], wqe.count = wqe.data[1], element{}, wqe.count-1
 			}
 		}
 		if length >= ledger.Bounds[op] {
-			return seq, true
+			return q.stopSending(r, head, end)
 		}
 
-		tag := ledger.Tag(seq)
-		ledger.Record(tag, r, uint32(length))
-		if (seq-q.firstSeq)&q.sendRing.lapBit != 0 {
-			header |= 1 << headerPhaseBit
+		slot, tag := ledger.Claim()
+		wqe.tag, slot.Len, slot.Op = tag, uint32(length), op
+		slot.Record(tag, r.ID)
+		if head&q.sendRing.lapBit != 0 {
+			wqe.control |= controlPhase
 		}
-		wqe.header = header | uint64(tag)
-		seq++
-		if seq == end || wqe == q.sendRing.last {
-			return seq, false
+		head++
+		if head == end {
+			break
 		}
 	}
+	ledger.Publish(ledger.Posted + uint32(count))
+	ringSend(&q.sendRing, end)
+	return count, nil
+}
+
+// sendInParts is for a post that is empty, or is more than the queue or one doorbell can take. It calls rung after each doorbell.
+func (q *QP) sendInParts(reqs []work.Send, rung func(*uint32)) (posted int, _ error) {
+	fit, reason := q.sends.Fit(reqs)
+	for posted < fit {
+		more, err := q.PostSend(reqs[posted:min(fit, posted+int(q.sendRing.batch))])
+		posted += more
+		if more > 0 {
+			rung(q.sendRing.doorbell)
+		}
+		if err != nil {
+			return posted, err
+		}
+	}
+	return posted, reason
+}
+
+// stopSending ends a post at r, which was to be the WQE at head of those up to end.
+func (q *QP) stopSending(r *work.Send, head, end uint32) (int, error) {
+	posted := head - q.sendRing.head
+	if posted > 0 {
+		q.sends.Publish(q.sends.Posted + posted)
+		ringSend(&q.sendRing, head)
+	}
+	return provider.PostStopped(q, r, posted, end-head)
 }
 
 // PostMarker is never needed, since every request has a completion.

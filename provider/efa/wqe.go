@@ -1,6 +1,7 @@
 package efa
 
 import (
+	"math"
 	"unsafe"
 
 	"github.com/pureverbs/pureverbs/work"
@@ -18,12 +19,13 @@ const (
 
 // A sendWQE is a request as it lies in a send queue.
 type sendWQE struct {
-	// header has 16 bits each of tag, control flags, peer's number, and count of inline bytes or of elements.
-	header    uint64
-	immediate uint32
-	ah        uint32 // 16 bits
-	qkey      uint64 // 32 bits
-	_         uint64
+	tag, control uint16
+	peer         uint16
+	count        uint16 // of inline bytes, or else of elements
+	immediate    uint32
+	ah           uint32 // 16 bits
+	qkey         uint32
+	_            [3]uint32
 	// data has inline bytes, up to two local elements, or a remote and a local one.
 	data [sendSGEs]element
 }
@@ -35,29 +37,26 @@ type element struct {
 	address     uint64
 }
 
-func (e *element) set(sge *work.SGE) { e.length, e.key, e.address = sge.Len, sge.Key&keyMask, sge.Addr }
+func localElement(sge *work.SGE) element { return element{sge.Len, sge.Key & keyMask, sge.Addr} }
 
-// The fields of sendWQE.header.
+// The bits of sendWQE.control.
 const (
-	headerRead      = 1 << 16
-	headerWrite     = 2 << 16
-	headerImmediate = 1 << 20
-	headerInline    = 1 << 21
-	headerPhaseBit  = 24
-	// headerWhole says that the descriptor is a whole request, with a completion.
-	headerWhole = 1<<23 | 1<<26 | 1<<27 | 1<<28
-
-	headerPeerShift  = 32
-	headerCountShift = 48
-	headerOneElement = 1 << headerCountShift
+	controlRead      = 1
+	controlWrite     = 2
+	controlImmediate = 1 << 4
+	controlInline    = 1 << 5
+	controlPhase     = 1 << 8
+	// controlWhole says that the descriptor is a whole request, with a completion.
+	controlWhole = 1<<7 | 1<<10 | 1<<11 | 1<<12
 )
 
-var headers = [...]uint64{
-	work.OpSend:     headerWhole,
-	work.OpSendImm:  headerWhole | headerImmediate,
-	work.OpWrite:    headerWhole | headerWrite | headerOneElement,
-	work.OpWriteImm: headerWhole | headerWrite | headerOneElement | headerImmediate,
-	work.OpRead:     headerWhole | headerRead | headerOneElement,
+// operations has each operation's control bits, and the bits of Imm that it sends.
+var operations = [...]struct{ control, immediate uint32 }{
+	work.OpSend:     {controlWhole, 0},
+	work.OpSendImm:  {controlWhole | controlImmediate, math.MaxUint32},
+	work.OpWrite:    {controlWhole | controlWrite, 0},
+	work.OpWriteImm: {controlWhole | controlWrite | controlImmediate, math.MaxUint32},
+	work.OpRead:     {controlWhole | controlRead, 0},
 }
 
 // A descriptor is one element of a receive.

@@ -49,7 +49,7 @@ func (c *context) NewSRQ(spec provider.SRQSpec) (provider.SRQ, error) {
 	}
 	s := &SRQ{object: object, postLock: spec.PostLock}
 	s.ring = recvRing{start: unsafe.Pointer(&s.memory[0]), mask: entries - 1, stride: uintptr(stride)}
-	s.ledger.Init(rules, entries, provider.Tags{})
+	s.ledger.Init(rules, entries)
 	for number := uint32(1); number < entries; number++ {
 		s.link(number)
 	}

@@ -39,7 +39,7 @@ func (c *context) NewSRQ(spec provider.SRQSpec) (provider.SRQ, error) {
 		return nil, err
 	}
 	s := &SRQ{context: c, handle: resp.SRQHandle}
-	s.ledger.Init(spec.Rules, spec.Rules.Depth, provider.Tags{})
+	s.ledger.Init(spec.Rules, spec.Rules.Depth)
 	s.index = c.srqs.Add(s)
 	if s.ring, err = mapRing(c.Kernel.File, driver.MI, in.MaxWR, s.wqeSize()); err != nil {
 		return nil, errors.Join(err, s.Destroy(), s.Free())
