@@ -18,13 +18,15 @@ func TestEveryVerbNamesAnExhaustedCgroup(t *testing.T) {
 	device := testbed.One(t).Device
 	pd, cq := must(device.NewPD())(t), must(device.NewCQ(uverbs.CQConfig{}))(t)
 	datagrams := must(pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: cq}))(t)
+	spare := must(device.NewCQ(uverbs.CQConfig{}))(t) // on EFA, the first has no room for another queue pair
 	region := must(pd.Alloc(4096, 0))(t)
 
 	limit(device.Name() + " hca_object=1")
+	features := device.Features()
 	for verb, err := range map[string]error{
 		"NewPD":      failure(device.NewPD()),
 		"NewCQ":      failure(device.NewCQ(uverbs.CQConfig{})),
-		"NewQP":      failure(pd.NewQP(uverbs.QPConfig{SendCQ: cq})),
+		"NewQP":      failure(pd.NewQP(uverbs.QPConfig{Transport: uverbs.UD, SendCQ: spare})),
 		"NewSRQ":     failure(pd.NewSRQ(uverbs.SRQConfig{})),
 		"NewAH":      failure(pd.NewAH(datagrams.Endpoint(), uverbs.AHConfig{})),
 		"NewMW":      failure(pd.NewMW()),
@@ -32,6 +34,9 @@ func TestEveryVerbNamesAnExhaustedCgroup(t *testing.T) {
 		"Register":   failure(pd.Register(make([]byte, 64), 0)),
 		"Reregister": region.Reregister(make([]byte, 64), 0),
 	} {
+		if verb == "NewSRQ" && !features.SRQ || verb == "NewMW" && !features.Windows {
+			continue
+		}
 		t.Run(verb, func(t *testing.T) {
 			expect.Error(t, err, syscall.EAGAIN, "the cgroup "+testlink.CgroupDir+" allows hca_object=1 on "+device.Name(), "hca_object=max >")
 		})

@@ -28,6 +28,7 @@ func permutations(n int) (all [][]int) {
 }
 
 func TestCloseInEveryOrderTwice(t *testing.T) {
+	inAnyOrder(t)
 	node := testbed.One(t)
 	newEnd(t, node, uverbs.QPConfig{}) // drivers make objects of their own at first use
 	before, _ := node.Objects(t)
@@ -71,11 +72,13 @@ func TestClosingTheDeviceClosesEverything(t *testing.T) {
 }
 
 func TestCloseWakesWaitersAndIgnoresUnreadEvents(t *testing.T) {
+	inAnyOrder(t)
 	a, b := parkingPair(t)
 	// A wait that gives up leaves the CQ armed, so that the next completion raises an event for nobody.
 	cancelled, cancel := context.WithCancel(a.ctx)
 	cancel()
 	expect.Error(t, failure(a.cq.Wait(cancelled, make([]work.Completion, 1))), context.Canceled)
+	a.needs(work.OpWrite)
 	a.post(a.writeTo(b))
 	expect.OK(t, a.cq.Close())
 
@@ -112,6 +115,7 @@ func TestCloseRacesWithPostPollAndWait(t *testing.T) { raceWithClose(t, false) }
 func TestCloseRacesWithSingleGoroutines(t *testing.T) { raceWithClose(t, true) }
 
 func raceWithClose(t *testing.T, single bool) {
+	inAnyOrder(t)
 	for round := range max(scaled(12), 4) {
 		node := testbed.One(t)
 		e := newEnd(t, node, uverbs.QPConfig{SendDepth: 8, RecvDepth: 8})
@@ -121,7 +125,9 @@ func raceWithClose(t *testing.T, single bool) {
 		}
 		e.loopback()
 		uses := []func([]work.Completion) error{
-			func([]work.Completion) error { return failure(e.qp.PostSend(work.Send{Local: e.local(0, 8)})) },
+			func([]work.Completion) error {
+				return failure(e.qp.PostSend(work.Send{Local: e.local(0, 8), Dest: e.dest}))
+			},
 			func([]work.Completion) error { return failure(e.qp.PostRecv(work.Recv{Local: e.local(8, 16)})) },
 			func(dst []work.Completion) error { return failure(e.cq.Poll(dst)) },
 			func(dst []work.Completion) error { return failure(e.cq.Wait(e.ctx, dst)) },
@@ -149,9 +155,11 @@ func raceWithClose(t *testing.T, single bool) {
 }
 
 func TestDroppedRegionStaysValid(t *testing.T) {
+	inAnyOrder(t)
 	const size = 32 << 10
 	a, b := connected(t, uverbs.QPConfig{})
-	dropped := must(b.pd.Register(make([]byte, size), fullAccess))(t).Remote()
+	a.needs(work.OpWrite)
+	dropped := must(b.pd.Register(make([]byte, size), rightsOf(b.Node)))(t).Remote()
 	runtime.GC()
 	runtime.GC()
 	// Had the collector freed the region, these would take its place.

@@ -37,7 +37,7 @@ func (e *end) rally(rounds int, serve bool) error {
 	var done [1]work.Completion
 	for round := range rounds {
 		if serve || round > 0 {
-			if _, err := e.qp.PostSend(work.Send{}); err != nil {
+			if _, err := e.qp.PostSend(work.Send{Dest: e.dest}); err != nil {
 				return err
 			}
 		}
@@ -53,7 +53,7 @@ func (e *end) rally(rounds int, serve bool) error {
 	if serve {
 		return nil
 	}
-	return failure(e.qp.PostSend(work.Send{}))
+	return failure(e.qp.PostSend(work.Send{Dest: e.dest}))
 }
 
 func startRally(a, b *end, rounds int) (result func() error) {
@@ -64,6 +64,7 @@ func startRally(a, b *end, rounds int) (result func() error) {
 }
 
 func TestWaitMissesNoCompletion(t *testing.T) {
+	inAnyOrder(t)
 	onEveryKernelInterface(t, func(t *testing.T, nodeA, nodeB *testbed.Node) {
 		a, b := parking(t, nodeA, nodeB)
 		expect.OK(t, startRally(a, b, scaled(200))())
@@ -71,6 +72,7 @@ func TestWaitMissesNoCompletion(t *testing.T) {
 }
 
 func TestWaitersProgressWithFewProcessors(t *testing.T) {
+	inAnyOrder(t)
 	a, b := newEnds(t, uverbs.QPConfig{})
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
 	for _, procs := range []int{1, 2} {
@@ -91,6 +93,7 @@ func TestWaitersProgressWithFewProcessors(t *testing.T) {
 }
 
 func TestManyWaitersShareACQ(t *testing.T) {
+	inAnyOrder(t)
 	const waiters = 16
 	a, b := parkingPair(t)
 	var (
@@ -169,6 +172,7 @@ func TestWaitSolicitedSleepsThroughOthers(t *testing.T) {
 }
 
 func TestWaitAnyAcrossDevices(t *testing.T) {
+	inAnyOrder(t)
 	a, b := parkingPair(t)
 	idle := must(a.Device.NewCQ(uverbs.CQConfig{}))(t)
 	b.postRecv(1, nil)
@@ -282,6 +286,7 @@ func TestPostAndPollAllocateNothing(t *testing.T) {
 }
 
 func TestParkedWaitAllocatesNothing(t *testing.T) {
+	inAnyOrder(t)
 	a, b := parkingPair(t)
 	var (
 		parked                 = make(chan struct{}, 1)
@@ -292,7 +297,7 @@ func TestParkedWaitAllocatesNothing(t *testing.T) {
 		var done [1]work.Completion
 		for range turn {
 			<-parked
-			err = errors.Join(err, failure(a.qp.PostSend(work.Send{})), failure(a.cq.Wait(a.ctx, done[:])))
+			err = errors.Join(err, failure(a.qp.PostSend(work.Send{Dest: a.dest})), failure(a.cq.Wait(a.ctx, done[:])))
 		}
 		return err
 	})

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"iter"
 	"slices"
+	"strings"
+	"sync"
 	"testing"
 
 	"github.com/pureverbs/pureverbs/abi"
@@ -117,6 +119,11 @@ func newEnd(t *testing.T, node *testbed.Node, config uverbs.QPConfig) *end {
 	return e.sibling(config)
 }
 
+var orderless sync.Map // of the names of tests
+
+// inAnyOrder says that a test and its subtests need reliable queue pairs, but no order. On a device without RC they then use SRD.
+func inAnyOrder(t *testing.T) { orderless.Store(t.Name(), true) }
+
 // sibling returns an end with e's domain and region, and another queue pair.
 // On a device without the transport, it checks the refusal and skips the test.
 func (e *end) sibling(config uverbs.QPConfig) *end {
@@ -125,12 +132,17 @@ func (e *end) sibling(config uverbs.QPConfig) *end {
 	if config.SendCQ == nil {
 		config.SendCQ = must(e.Device.NewCQ(uverbs.CQConfig{}))(e.t)
 	}
+	_, anyOrder := orderless.Load(strings.Split(e.t.Name(), "/")[0])
+	standsIn := anyOrder && config.Transport == uverbs.RC && !e.Device.Features().Ordered
+	if standsIn {
+		config.Transport = uverbs.SRD
+	}
 	if !e.Device.Supports(config.Transport) {
 		expect.Error(e.t, failure(e.pd.NewQP(config)), uverbs.ErrUnsupported, "no "+config.Transport.String())
 		e.t.Skipf("%s has no %v", e.Name, config.Transport)
 	}
 	s.cq, s.qp = config.SendCQ, must(e.pd.NewQP(config))(e.t)
-	if slices.Contains([]uverbs.Transport{uverbs.UD, uverbs.SRD, uverbs.DCI}, config.Transport) {
+	if !standsIn && slices.Contains([]uverbs.Transport{uverbs.UD, uverbs.SRD, uverbs.DCI}, config.Transport) {
 		expect.OK(e.t, s.qp.Activate())
 	}
 	return &s
@@ -144,9 +156,19 @@ func newEnds(t *testing.T, config uverbs.QPConfig) (a, b *end) {
 
 func connect(a, b *end, config uverbs.ConnectConfig) (*end, *end) {
 	a.t.Helper()
-	expect.OK(a.t, a.qp.Connect(b.qp.Endpoint(), config))
-	expect.OK(a.t, b.qp.Connect(a.qp.Endpoint(), config))
+	a.connectTo(b, config)
+	b.connectTo(a, config)
 	return a, b
+}
+
+func (e *end) connectTo(peer *end, config uverbs.ConnectConfig) {
+	e.t.Helper()
+	if e.qp.Config().Transport != uverbs.SRD {
+		expect.OK(e.t, e.qp.Connect(peer.qp.Endpoint(), config))
+		return
+	}
+	expect.OK(e.t, e.qp.ActivateWith(config))
+	e.dest = e.destOf(peer.qp.Endpoint(), uverbs.AHConfig{})
 }
 
 func connectNodes(t *testing.T, a, b *testbed.Node, config uverbs.QPConfig) (*end, *end) {
@@ -170,7 +192,7 @@ func reconnect(a, b *end, config uverbs.ConnectConfig) {
 // loopback connects e to itself.
 func (e *end) loopback() *end {
 	e.t.Helper()
-	expect.OK(e.t, e.qp.Connect(e.qp.Endpoint(), uverbs.ConnectConfig{}))
+	e.connectTo(e, uverbs.ConnectConfig{})
 	return e
 }
 

@@ -27,7 +27,9 @@ func (e *end) refused(peer *end, op work.Op, remote work.Remote) {
 }
 
 func TestRegisterTheCallersMemory(t *testing.T) {
+	inAnyOrder(t)
 	a, b := connected(t, uverbs.QPConfig{})
+	a.needs(work.OpWrite)
 	var onStack [100]byte
 	for _, memory := range [][]byte{onStack[:], make([]byte, 1), make([]byte, 10000)[4093:9001]} {
 		for _, access := range []uverbs.Access{uverbs.RemoteWrite, uverbs.RemoteWrite | uverbs.RelaxedOrdering} {
@@ -40,10 +42,12 @@ func TestRegisterTheCallersMemory(t *testing.T) {
 }
 
 func TestRegisterAtAChosenAddress(t *testing.T) {
+	inAnyOrder(t)
 	a, b := connected(t, uverbs.QPConfig{})
+	a.needs(work.OpWrite)
 	memory := b.buf[:10000]
 	for _, addr := range []uint64{0, 0x1234_5678_0000_0000} {
-		mr := must(b.pd.RegisterAt(memory, addr, fullAccess))(t)
+		mr := must(b.pd.RegisterAt(memory, addr, rightsOf(b.Node)))(t)
 		equal(t, "the region's address", mr.Remote().Addr, addr)
 		a.reach(work.Remote{Addr: addr + 5000, Len: 100, Key: mr.Remote().Key}, memory[5000:5100])
 
@@ -75,8 +79,10 @@ func TestReregister(t *testing.T) {
 }
 
 func TestLargeAllocationIsAlignedForHugePages(t *testing.T) {
+	inAnyOrder(t)
 	const size, hugePage = 4<<20 + 100, 2 << 20
 	a, b := connected(t, uverbs.QPConfig{})
+	a.needs(work.OpWrite)
 	mr := b.alloc(size, uverbs.RemoteWrite)
 	equal(t, "the offset within a huge page", mr.Remote().Addr%hugePage, 0)
 	for _, at := range []int{hugePage - 100, size - 200} {
@@ -85,7 +91,9 @@ func TestLargeAllocationIsAlignedForHugePages(t *testing.T) {
 }
 
 func TestOnDemandPaging(t *testing.T) {
+	inAnyOrder(t)
 	a, b := connected(t, uverbs.QPConfig{})
+	a.needs(work.OpWrite)
 	mr, err := b.pd.Alloc(20000, uverbs.RemoteWrite|uverbs.OnDemand)
 	if !b.Device.Features().OnDemandPaging {
 		expect.Error(t, err, uverbs.ErrUnsupported, "Features.OnDemandPaging")

@@ -67,6 +67,7 @@ func TestMemlockOfAnUnprivilegedUser(t *testing.T) {
 }
 
 func TestSetuidBeforeAndAfterOpening(t *testing.T) {
+	inAnyOrder(t)
 	withNodeMode(t, 0o666)
 	testbed.InChild(t, func() {
 		expect.OK(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 64 << 20, Max: 64 << 20}))
@@ -92,6 +93,7 @@ func TestSetuidBeforeAndAfterOpening(t *testing.T) {
 }
 
 func TestSignalsNeverReachTheCaller(t *testing.T) {
+	inAnyOrder(t)
 	if pprof.StartCPUProfile(io.Discard) == nil { // else the run is being profiled anyway
 		defer pprof.StopCPUProfile()
 	}
@@ -121,12 +123,13 @@ func TestSignalsNeverReachTheCaller(t *testing.T) {
 	a, b := parkingPair(t)
 	for range scaled(10) {
 		reconnect(a, b, uverbs.ConnectConfig{})
-		expect.OK(t, a.alloc(regionSize, fullAccess).Close())
+		expect.OK(t, a.alloc(regionSize, rightsOf(a.Node)).Close())
 		expect.OK(t, startRally(a, b, 5)())
 	}
 }
 
 func TestExecDuringTraffic(t *testing.T) {
+	inAnyOrder(t)
 	a, b := parkingPair(t)
 	exchange(a, b, 8)
 	finished := make(chan struct{})
@@ -150,7 +153,7 @@ func TestExecDuringTraffic(t *testing.T) {
 			running = false
 		default:
 		}
-		exchange(a, b, 10000)
+		exchange(a, b, 8500)
 	}
 	expect.OK(t, children())
 }
@@ -161,6 +164,7 @@ func pinned(t *testing.T) string {
 }
 
 func TestRegistrationCyclesLeaveNothing(t *testing.T) {
+	inAnyOrder(t)
 	e := newEnd(t, testbed.One(t), uverbs.QPConfig{})
 	cycles := scaled(10000)
 	if !isSoftware(e.Node) {
@@ -169,7 +173,7 @@ func TestRegistrationCyclesLeaveNothing(t *testing.T) {
 	resources, pages := len(testbed.Resources()), pinned(t)
 	objects, _ := e.Objects(t)
 	for range cycles {
-		expect.OK(t, must(e.pd.Register(e.buf[:100], fullAccess))(t).Close())
+		expect.OK(t, must(e.pd.Register(e.buf[:100], rightsOf(e.Node)))(t).Close())
 	}
 	after, _ := e.Objects(t)
 	equal(t, "the number of objects", after, objects)

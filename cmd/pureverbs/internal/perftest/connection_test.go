@@ -15,7 +15,7 @@ func TestEveryTestOnSRD(t *testing.T) {
 		}
 		t.Run(test.String(), func(t *testing.T) {
 			p := succeed(t, options(test, func(o *Options) {
-				o.Transport = uverbs.SRD
+				o.Transport, o.Events = uverbs.SRD, test.Verb == Send // two ends that spin would starve the device
 				if !test.Latency {
 					o.QPs, o.PostList, o.TxDepth = 2, 4, 8
 				}
