@@ -15,6 +15,10 @@ const (
 	depth  = 32
 	cqSize = 2 * depth
 	maxSGE = 4
+	// maxPoll is the most completions that one step waits for.
+	maxPoll = 256
+	// An EFA has fewer SGEs, and less room for inline data.
+	efaSGEs, efaInline = 2, 32
 	// headroom comes before a request's remote bytes, and takes the header of a datagram.
 	headroom = 64
 	// operand is the immediate, what a fetch-add adds, and what a compare-swap puts in place of 0.
@@ -44,6 +48,7 @@ type plan struct {
 	srq       bool
 	plain     bool
 	late      bool
+	unordered bool
 	pairs     int
 	// looped makes each sender its own receiver, since a window is revoked through the queue pair that bound it.
 	looped    bool
@@ -68,7 +73,10 @@ type plannedRequest struct {
 }
 
 func (l load) plan(inlineLimit int) *plan {
-	p := &plan{transport: l.transport, srq: l.srq, plain: l.plain, late: l.late, pairs: max(l.pairs, 1), maxInline: 64, slotSize: 64}
+	p := &plan{transport: l.transport, srq: l.srq, plain: l.plain, late: l.late, unordered: l.unordered, pairs: max(l.pairs, 1), maxInline: 64, slotSize: 64}
+	if l.unordered {
+		p.maxInline = efaInline
+	}
 	pending := 0
 	for i := range max(l.lapLength()/l.batch, p.pairs) {
 		s := step{pair: i % p.pairs}
@@ -77,13 +85,10 @@ func (l load) plan(inlineLimit int) *plan {
 			if r.size == mostInline {
 				r.size = inlineLimit
 			}
-			planned := p.add(r, j == l.batch-1)
-			if planned.receiveID != 0 {
-				pending++
-			}
+			planned := p.add(r, l.unordered || j == l.batch-1)
+			pending += bit[planned.receiveID != 0] + bit[planned.signaled]
 			s.requests = append(s.requests, planned)
 		}
-		pending++
 		if !l.onePoll || s.pair == p.pairs-1 {
 			s.completions, pending = pending, 0
 		}
@@ -121,6 +126,14 @@ func (p *plan) requests() (all []plannedRequest) {
 func (p *plan) offsets(slot int) (local, remote int) {
 	local = slot * (2*p.slotSize + headroom)
 	return local, local + p.slotSize + headroom
+}
+
+// cqSize returns the size of the CQ, which on EFA must hold all that its queues can.
+func (p *plan) cqSize() int {
+	if p.unordered {
+		return p.pairs * 4 * depth
+	}
+	return cqSize
 }
 
 // header returns the bytes that a receive takes before its message.

@@ -57,6 +57,8 @@ type load struct {
 	plain bool
 	// late has the first poll after each post find nothing, as it does on a card.
 	late bool
+	// unordered is for EFA, where every request is signaled and the queues have its limits.
+	unordered bool
 }
 
 // A request is for the send queue. One that uses up a receive comes with that receive, which has as many SGEs.
@@ -77,6 +79,15 @@ func rc(requests ...request) load { return load{transport: uverbs.RC, requests: 
 func uc(requests ...request) load { return load{transport: uverbs.UC, requests: requests} }
 func ud(requests ...request) load { return load{transport: uverbs.UD, requests: requests} }
 func dc(requests ...request) load { return load{transport: uverbs.DCI, requests: requests, srq: true} }
+
+func srd(requests ...request) load {
+	return load{transport: uverbs.SRD, requests: requests, unordered: true}
+}
+
+func unordered(l load) load {
+	l.unordered = true
+	return l
+}
 
 func withSRQ(l load) load {
 	l.srq = true
@@ -166,12 +177,38 @@ var verbsLoads = []namedLoad{
 		gather(work.OpSend, 1024, 2), gather(work.OpWriteImm, 4096, 1), inline(work.OpSendImm, 32), inline(work.OpSend, 64))},
 }
 
+// efaLoads has what Debian's libefa can do.
+var efaLoads = []namedLoad{
+	{"read, 4 KiB", srd(gather(work.OpRead, 4096, 1))},
+	{"send, 8 B inline", srd(inline(work.OpSend, 8))},
+	{"send, the most inline", srd(inline(work.OpSend, mostInline))},
+	{"send, 64 B", srd(gather(work.OpSend, 64, 1))},
+	{"send, 4 KiB in 2 SGEs", srd(gather(work.OpSend, 4096, 2))},
+	{"send with immediate, 64 B", srd(gather(work.OpSendImm, 64, 1))},
+	{"UD send, 8 B inline", unordered(ud(inline(work.OpSend, 8)))},
+	{"UD send, 1 KiB", unordered(ud(gather(work.OpSend, 1024, 1)))},
+	{"UD send with immediate, 1 KiB in 2 SGEs", unordered(ud(gather(work.OpSendImm, 1024, 2)))},
+	{"16 QPs, send, 64 B", onManyPairs(srd(gather(work.OpSend, 64, 1)))},
+	{"16 QPs and one poll, read, 256 B", onManyPairs(withOnePoll(srd(gather(work.OpRead, 256, 1))))},
+	{"mixed reads and sends", srd(gather(work.OpRead, 4096, 1), inline(work.OpSend, 8), gather(work.OpSend, 1024, 2), inline(work.OpSendImm, 32))},
+}
+
+// efaWriteLoads need a later libefa, which the flag -libefa names.
+var efaWriteLoads = []namedLoad{
+	{"write, 4 KiB", srd(gather(work.OpWrite, 4096, 1))},
+	{"write with immediate, 4 KiB", srd(gather(work.OpWriteImm, 4096, 1))},
+	{"mixed sends and writes with immediates", srd(
+		gather(work.OpSend, 1024, 2), gather(work.OpWriteImm, 4096, 1), inline(work.OpSendImm, 32), gather(work.OpWrite, 4096, 1))},
+}
+
 // rowsByDriver lists what is counted and recorded on each kind of device.
 // On rxe nearly all instructions are the kernel's, so a few rows say everything.
 // They are small, since a timer tick would meet most laps of large ones.
 var rowsByDriver = map[string][]row{
-	"mlx5": append(aloneAndInBatches(verbsLoads, 1.0, 0.8), callRows...),
-	"rxe":  append(aloneAndInBatches([]namedLoad{smallWrite, smallRead, smallSend}, 1.0, 1.0), blockingWrite),
+	"mlx5":       append(aloneAndInBatches(verbsLoads, 0.8), callRows...),
+	"efa":        aloneAndInBatches(efaLoads, 0.8),
+	"efa-writes": aloneAndInBatches(efaWriteLoads, 0.8),
+	"rxe":        append(aloneAndInBatches([]namedLoad{smallWrite, smallRead, smallSend}, 1.0), blockingWrite),
 }
 
 func (n namedLoad) inBatchesOf(batch int) load {
@@ -179,8 +216,8 @@ func (n namedLoad) inBatchesOf(batch int) load {
 	return n.load
 }
 
-func aloneAndInBatches(loads []namedLoad, goalAlone, goalInBatches float64) (rows []row) {
-	const batch = 16
+func aloneAndInBatches(loads []namedLoad, goalInBatches float64) (rows []row) {
+	const batch, goalAlone = 16, 1.0
 	for _, n := range loads {
 		rows = append(rows,
 			row{name: n.name + "; alone", load: n.inBatchesOf(1), goal: goalAlone},

@@ -20,6 +20,7 @@ var (
 	rowsFlag    = flag.String("rows", "", "count the rows whose names match `REGEXP`, and compare them with their record")
 	recordFlag  = flag.Bool("record", false, "record the rows of -rows, and also count the verbs without locks")
 	profileFlag = flag.Int("profile", 0, "print the instructions of each function on our side, from `N` samples; 2000 is a good number")
+	libefaFlag  = flag.String("libefa", "", "on EFA, count the writes, against the libefa in `DIR`")
 	lapsFlag    = flag.Bool("laps", false, "print every lap of every side")
 )
 
@@ -111,6 +112,10 @@ func TestCounts(t *testing.T) {
 	expect.OK(t, err)
 	c := newComparison(t)
 	driver := c.node.Device.Info().Driver
+	if *libefaFlag != "" {
+		driver += "-writes"
+		t.Setenv("LD_LIBRARY_PATH", *libefaFlag)
+	}
 	rows := rowsByDriver[driver]
 	if !slices.ContainsFunc(namesOf(rows), selected.MatchString) {
 		t.Fatalf("no row of %s matches %q; they are %q", driver, *rowsFlag, namesOf(rows))
@@ -120,7 +125,7 @@ func TestCounts(t *testing.T) {
 		expect.OK(t, err)
 	}
 	requireCountingClock(t)
-	c.lockFree = *recordFlag && driver == "mlx5" // librxe always locks
+	c.lockFree = *recordFlag && driver == "mlx5" // librxe and libefa always lock
 
 	fmt.Printf(layout, "instructions for each request", "pureverbs", "C", "ratio", "goal", "recorded", "allocs", "doorbells", "fastest C")
 	var current counts.Record

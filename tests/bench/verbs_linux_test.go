@@ -26,7 +26,7 @@ type verbsSide struct {
 
 	windowKey uint32 // of the last bind
 	tally     uint64
-	polled    [cqSize]work.Completion
+	polled    [maxPoll]work.Completion
 }
 
 type verbsStep struct {
@@ -42,16 +42,20 @@ func newVerbsSide(t testing.TB, node *testbed.Node, p *plan, singleGoroutine boo
 	v.pd, err = node.Device.NewPD()
 	expect.OK(t, err)
 	size, _ := p.offsets(p.slots)
-	v.mr, err = v.pd.Alloc(size, uverbs.RemoteRead|uverbs.RemoteWrite|uverbs.RemoteAtomic|uverbs.BindWindows)
+	access, sges := uverbs.RemoteRead|uverbs.RemoteWrite|uverbs.RemoteAtomic|uverbs.BindWindows, maxSGE
+	if p.unordered {
+		access, sges = uverbs.RemoteRead|uverbs.RemoteWrite, efaSGEs
+	}
+	v.mr, err = v.pd.Alloc(size, access)
 	expect.OK(t, err)
-	v.cq, err = node.Device.NewCQ(uverbs.CQConfig{Size: cqSize, SingleGoroutine: singleGoroutine})
+	v.cq, err = node.Device.NewCQ(uverbs.CQConfig{Size: p.cqSize(), SingleGoroutine: singleGoroutine})
 	expect.OK(t, err)
 	if p.srq {
 		v.srq, err = v.pd.NewSRQ(uverbs.SRQConfig{Depth: depth, MaxSGE: maxSGE})
 		expect.OK(t, err)
 	}
 	config := uverbs.QPConfig{
-		Transport: p.transport, SendCQ: v.cq, SRQ: v.srq, SendDepth: depth, RecvDepth: depth, MaxSendSGE: maxSGE, MaxRecvSGE: maxSGE,
+		Transport: p.transport, SendCQ: v.cq, SRQ: v.srq, SendDepth: depth, RecvDepth: depth, MaxSendSGE: sges, MaxRecvSGE: sges,
 		MaxInline: p.maxInline, Windows: p.looped, SingleGoroutine: singleGoroutine,
 	}
 	pairs := make([]pair, p.pairs)
@@ -74,7 +78,7 @@ func newVerbsSide(t testing.TB, node *testbed.Node, p *plan, singleGoroutine boo
 
 type pair struct {
 	sender, receiver *uverbs.QP
-	dest             work.Dest // of the receiver, on UD and DC
+	dest             work.Dest // of the receiver, on UD, SRD and DC
 }
 
 // newPair connects its queue pairs with the timers of tests/internal/peers/rc.h.
@@ -94,7 +98,7 @@ func newPair(t testing.TB, pd *uverbs.PD, config uverbs.QPConfig, looped bool) p
 	for i, qp := range qps {
 		peer := qps[len(qps)-1-i].Endpoint()
 		switch config.Transport {
-		case uverbs.UD:
+		case uverbs.UD, uverbs.SRD:
 			expect.OK(t, qp.Activate())
 		case uverbs.UC:
 			expect.OK(t, qp.Connect(peer, uverbs.ConnectConfig{}))
@@ -103,7 +107,7 @@ func newPair(t testing.TB, pd *uverbs.PD, config uverbs.QPConfig, looped bool) p
 		}
 	}
 	p := pair{sender: qps[0], receiver: qps[len(qps)-1]}
-	if config.Transport == uverbs.UD {
+	if config.Transport == uverbs.UD || config.Transport == uverbs.SRD {
 		endpoint := p.receiver.Endpoint()
 		ah, err := pd.NewAH(endpoint, uverbs.AHConfig{})
 		expect.OK(t, err)
@@ -176,7 +180,7 @@ func (v *verbsSide) newSend(t testing.TB, r plannedRequest, dest work.Dest) work
 }
 
 func (v *verbsSide) newReceive(r plannedRequest) work.Recv {
-	if r.op == work.OpWriteImm {
+	if r.op == work.OpWriteImm && !v.plan.unordered { // libefa posts nothing for a receive without SGEs
 		return work.Recv{ID: r.receiveID}
 	}
 	_, remoteAt := v.plan.offsets(r.slot)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/pureverbs/pureverbs/tests/internal/counts"
@@ -33,7 +34,7 @@ func split(record counts.Record) (loads []load, others counts.Record) {
 
 func countedBlocks(dir string) (_ blocks, chart string, err error) {
 	loads, others := map[string][]load{}, map[string]counts.Record{}
-	for _, driver := range []string{"mlx5", "rxe"} {
+	for _, driver := range []string{"mlx5", "efa", "efa-writes", "rxe"} {
 		record, err := counts.Read(filepath.Join(dir, driver+".tsv"))
 		if err != nil {
 			return nil, "", err
@@ -51,6 +52,8 @@ func countedBlocks(dir string) (_ blocks, chart string, err error) {
 		"counted headline": headline(loads).String(),
 		"counted ranges":   ranges(loads["mlx5"]).String(),
 		"mlx5 rows":        rows(loads["mlx5"]).String(),
+		"efa rows":         rows(loads["efa"]).String(),
+		"efa writes":       rows(loads["efa-writes"]).String(),
 		"rxe rows":         rows(loads["rxe"]).String(),
 		"calls headline":   summary.String(),
 		"mlx5 calls":       calls(others["mlx5"]).String(),
@@ -68,11 +71,12 @@ func spans(label string, loads []load, ratio func(counts.Row) float64) []string 
 }
 
 func headline(loads map[string][]load) table {
-	mlx5, rxe := loads["mlx5"], loads["rxe"]
+	mlx5, efa, rxe := loads["mlx5"], slices.Concat(loads["efa"], loads["efa-writes"]), loads["rxe"]
 	return table{
 		{"Instructions to post and poll", "Alone", "In 16s"},
 		spans(fmt.Sprintf("All %d kinds of request on the modelled ConnectX", len(mlx5)), mlx5, counts.Row.Ratio),
 		spans("The same, with neither side taking locks", mlx5, withoutLocks),
+		spans(fmt.Sprintf("All %d kinds on the modelled EFA, against libefa", len(efa)), efa, counts.Row.Ratio),
 		spans("Write, read and send on Soft-RoCE, with the kernel's work", rxe, counts.Row.Ratio),
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/pureverbs/pureverbs/tests/internal/connectx"
+	"github.com/pureverbs/pureverbs/tests/internal/efa"
 	"github.com/pureverbs/pureverbs/tests/internal/guest"
 )
 
@@ -43,6 +44,8 @@ type boot struct {
 
 var (
 	clusterRun     = packageFlags{"./tests/e2e/cluster": {"-timeout=15m"}}
+	transferSample = []string{"-run=Large|Scattered|Pages$|BothSides|Refused|FollowsTheData|ZeroConfig"}
+	efaRun         = packageFlags{"./tests/conformance": nil, "./tests/conformance/efa": nil, "./tests/e2e/efa": nil}
 	largeRegionRun = packageFlags{"./tests/faults": {"-run=4GiB", "-large-region"}}
 )
 
@@ -91,6 +94,20 @@ var boots = []boot{
 		config: guest.Config{Kernel: "6.12", Device: "mlx5", CountInstructions: true},
 		fixed:  packageFlags{"./tests/bench": {"-run=TestCounts", "-rows=."}},
 	},
+	{
+		name: "efa-6.12", config: guest.Config{Device: "efa"}, short: true,
+		fixed: packageFlags{
+			"./tests/conformance": nil, "./tests/conformance/efa": nil, "./tests/e2e/efa": nil, "./tests/interop/perftest": {"-run=SRD"}, "./transfer": transferSample,
+		},
+	},
+	{
+		name: "efa-6.12-first-generation", config: guest.Config{Device: "efa", EFA: efa.Options{NoWrites: true, NoInterrupts: true}}, short: true,
+		fixed: packageFlags{"./tests/conformance": {"-run=SRD|EFA|Wait"}, "./tests/conformance/efa": {"-run=Same/SRD"}, "./transfer": transferSample},
+	},
+	{
+		name: "efa-6.12-counts", config: guest.Config{Device: "efa", CountInstructions: true},
+		fixed: packageFlags{"./tests/bench": {"-run=TestCounts", "-rows=^(read, 4 KiB|send, 64 B|UD send, 8 B inline);"}},
+	},
 	{name: "rxe-6.12", config: guest.Config{Kernel: "6.12", Device: "rxe", NUMA: true}},
 	{
 		name: "rxe-6.1", config: guest.Config{Kernel: "6.1", Device: "rxe"}, short: true,
@@ -104,6 +121,12 @@ var boots = []boot{
 
 	{name: "rxe-newest", exhaustiveOnly: true, config: guest.Config{Kernel: "newest", Device: "rxe"}},
 	{name: "mlx5-newest", exhaustiveOnly: true, config: guest.Config{Kernel: "newest", Device: "mlx5"}, except: []string{"./link"}},
+	{name: "efa-6.1", exhaustiveOnly: true, config: guest.Config{Kernel: "6.1", Device: "efa"}, fixed: efaRun},
+	{name: "efa-6.12-only-sends", exhaustiveOnly: true, config: guest.Config{Device: "efa", EFA: efa.Options{NoReads: true}}, fixed: efaRun},
+	{
+		name: "efa-6.12-every-count", exhaustiveOnly: true, config: guest.Config{Device: "efa", CountInstructions: true},
+		fixed: packageFlags{"./tests/bench": {"-run=TestCounts", "-rows=."}},
+	},
 	{name: "cluster-newest", exhaustiveOnly: true, config: guest.Config{Kernel: "newest,6.1,6.12", Hosts: 4, Rails: 2}, fixed: clusterRun},
 	{
 		name: "rxe-5.10", exhaustiveOnly: true, config: guest.Config{Kernel: "5.10", Tags: []string{"oldkernel"}},

@@ -8,7 +8,7 @@
  *
  * A plan is a "queues" line, steps with their requests, and a "run" line:
  *
- *   queues RC|UC|UD|DCI PAIRS SHARED LOOPED PLAIN LATE MAX-INLINE SLOTS SLOT-SIZE
+ *   queues RC|UC|UD|SRD|DCI PAIRS SHARED LOOPED PLAIN LATE MAX-INLINE SLOTS SLOT-SIZE
  *   step PAIR COMPLETIONS
  *   request ID RECEIVE-ID SIZE SGES INLINE SIGNALED OPERATION
  *   run LAPS
@@ -18,6 +18,7 @@
  */
 #include <endian.h>
 #include <err.h>
+#include <infiniband/efadv.h>
 #include <sched.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -31,7 +32,7 @@
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 
 /* These are as in tests/bench/plan.go. */
-enum { DEPTH = 32, CQ_SIZE = 64, MAX_SGE = 4, HEADROOM = 64, OPERAND = 0x01020304 };
+enum { DEPTH = 32, CQ_SIZE = 64, MAX_SGE = 4, MAX_POLL = 256, EFA_SGES = 2, HEADROOM = 64, OPERAND = 0x01020304 };
 enum { ID_RECEIVE = 1, ID_IMMEDIATE = 2 };
 
 enum { MAX_PAIRS = 64, MAX_REQUESTS = 1024, GRH_SIZE = 40, QKEY = 0x11111111, DC_KEY = 0x22222222 };
@@ -48,6 +49,9 @@ struct request {
 	unsigned char *local_data, *remote_data;
 	/* The same two, or plain memory that is copied through them. Only a message is copied at its target. */
 	unsigned char *user_data, *user_target;
+	/* The peer of a datagram. In send, a read or a write on SRD has its remote address in that place. */
+	struct ibv_ah *ah;
+	uint32_t remote_qpn;
 };
 
 struct step {
@@ -60,7 +64,7 @@ struct step {
 };
 
 static struct rc_port port;
-static bool lock_free, has_extended_poll = true;
+static bool is_efa, lock_free, has_extended_poll = true;
 
 static struct {
 	enum ibv_qp_type transport;
@@ -75,6 +79,8 @@ static struct {
 	struct ibv_qp *senders[MAX_PAIRS], *receivers[MAX_PAIRS];
 	uint32_t window_key; /* of the last bind */
 	int opcode, layout;
+	bool dc, srd; /* what IBV_QPT_DRIVER stands for */
+	bool one_sided; /* some request is no send */
 	struct request *requests_end;
 	struct step *steps_end;
 } plan;
@@ -113,11 +119,21 @@ static void *created(void *object, const char *action)
 
 /* Setting up. */
 
+/* Debian 12's header lacks the bit, and its libefa never sets it. */
+static bool efa_can_write(void)
+{
+	struct efadv_device_attr attr;
+
+	return !efadv_query_device(port.context, &attr, sizeof(attr)) && attr.device_caps & 1 << 3;
+}
+
 static struct ibv_qp *create_qp(unsigned max_inline, bool windows)
 {
 	uint64_t ops = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
 
-	if (plan.transport != IBV_QPT_UD)
+	if (plan.srd)
+		ops |= IBV_QP_EX_WITH_RDMA_READ;
+	if (plan.srd ? efa_can_write() : plan.transport != IBV_QPT_UD)
 		ops |= IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
 	if (plan.transport == IBV_QPT_RC)
 		ops |= IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP;
@@ -127,13 +143,16 @@ static struct ibv_qp *create_qp(unsigned max_inline, bool windows)
 		.send_cq = plan.cq,
 		.recv_cq = plan.cq,
 		.srq = plan.srq,
-		.cap = {DEPTH, DEPTH, MAX_SGE, MAX_SGE, max_inline},
+		.cap = {DEPTH, DEPTH, is_efa ? EFA_SGES : MAX_SGE, is_efa ? EFA_SGES : MAX_SGE, max_inline},
 		.qp_type = plan.transport,
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
 		.pd = plan.pd,
 		.send_ops_flags = ops,
 	};
+	struct efadv_qp_init_attr srd = {.driver_qp_type = EFADV_QP_DRIVER_TYPE_SRD};
 
+	if (plan.srd)
+		return created(efadv_create_qp_ex(port.context, &attr, &srd, sizeof(srd)), "create SRD QP");
 	return created(ibv_create_qp_ex(port.context, &attr), "create QP");
 }
 
@@ -142,7 +161,7 @@ static struct ibv_ah_attr path_to_self(void)
 	return (struct ibv_ah_attr){
 		.dlid = port.attr.lid,
 		.port_num = port.number,
-		.is_global = port.attr.link_layer == IBV_LINK_LAYER_ETHERNET,
+		.is_global = port.attr.link_layer != IBV_LINK_LAYER_INFINIBAND,
 		.grh = {.dgid = port.gid, .sgid_index = port.gid_index, .hop_limit = 64},
 	};
 }
@@ -151,7 +170,7 @@ static void bring_up(struct ibv_qp *qp, const struct ibv_qp *peer)
 {
 	struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = port.number, .qkey = QKEY, .ah_attr = path_to_self(),
 				   .path_mtu = port.attr.active_mtu, .dest_qp_num = peer->qp_num};
-	bool datagram = plan.transport == IBV_QPT_UD;
+	bool datagram = plan.ah;
 
 	check(datagram ? ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY) : rc_init(&port, qp),
 	      "initialize QP");
@@ -169,9 +188,9 @@ static void bring_up(struct ibv_qp *qp, const struct ibv_qp *peer)
 static void create_cq(void)
 {
 	struct ibv_cq_init_attr_ex attr = {
-		.cqe = CQ_SIZE,
+		.cqe = is_efa ? plan.pairs * 4 * DEPTH : CQ_SIZE,
 		.wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM,
-		.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
+		.comp_mask = lock_free ? IBV_CQ_INIT_ATTR_MASK_FLAGS : 0,
 		.flags = lock_free ? IBV_CREATE_CQ_ATTR_SINGLE_THREADED : 0,
 	};
 
@@ -191,16 +210,19 @@ static bool read_queues(const char *line)
 	if (plan.pd || sscanf(line, "queues %3s %u %u %u %u %u %u %u %u", transport, &plan.pairs, &shared, &looped, &plan.plain,
 			      &plan.late, &max_inline, &plan.slots, &plan.slot_size) != 9)
 		return false;
+	plan.dc = !strcmp(transport, "DCI");
+	plan.srd = !strcmp(transport, "SRD");
 	plan.transport = !strcmp(transport, "RC") ? IBV_QPT_RC : !strcmp(transport, "UC") ? IBV_QPT_UC : !strcmp(transport, "UD") ? IBV_QPT_UD :
-			 !strcmp(transport, "DCI") ? IBV_QPT_DRIVER : 0;
+			 plan.dc || plan.srd ? IBV_QPT_DRIVER : 0;
 	if (!plan.transport || plan.pairs > MAX_PAIRS || plan.slots > MAX_REQUESTS)
 		return false;
 	size_t size = plan.slots * (2ul * plan.slot_size + HEADROOM);
+	int access = is_efa ? IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE : RC_ACCESS | IBV_ACCESS_MW_BIND;
 
 	plan.requests_end = requests;
 	plan.steps_end = steps;
 	plan.pd = created(ibv_alloc_pd(port.context), "allocate PD");
-	plan.mr = created(ibv_reg_mr(plan.pd, created(valloc(size), "allocate"), size, RC_ACCESS | IBV_ACCESS_MW_BIND), "register");
+	plan.mr = created(ibv_reg_mr(plan.pd, created(valloc(size), "allocate"), size, access), "register");
 	if (plan.plain)
 		plan.plain_memory = created(valloc(size), "allocate");
 	create_cq();
@@ -212,7 +234,7 @@ static bool read_queues(const char *line)
 		plan.ah = created(ibv_create_ah(plan.pd, &path), "create AH");
 	}
 	for (unsigned i = 0; i < plan.pairs; i++) {
-		if (plan.transport == IBV_QPT_DRIVER) {
+		if (plan.dc) {
 			plan.senders[i] = created(dc_initiator(&port, plan.pd, plan.cq, (struct ibv_qp_cap){DEPTH, 0, MAX_SGE, 0, max_inline}), "create DCI");
 			plan.receivers[i] = created(dc_target(&port, plan.pd, plan.cq, plan.srq, DC_KEY), "create DCT");
 			continue;
@@ -230,13 +252,13 @@ static bool read_step(const char *line)
 {
 	unsigned pair, completions;
 
-	if (sscanf(line, "step %u %u", &pair, &completions) != 2 || pair >= plan.pairs || completions > CQ_SIZE ||
+	if (sscanf(line, "step %u %u", &pair, &completions) != 2 || pair >= plan.pairs || completions > MAX_POLL ||
 	    plan.steps_end == steps + MAX_REQUESTS)
 		return false;
 	*plan.steps_end++ = (struct step){.sender = plan.senders[pair], .sender_ex = ibv_qp_to_qp_ex(plan.senders[pair]),
 					  .receiver = plan.receivers[pair], .completions = completions,
 					  .first = plan.requests_end, .end = plan.requests_end};
-	if (plan.transport == IBV_QPT_DRIVER)
+	if (plan.dc)
 		plan.steps_end[-1].initiator = mlx5dv_qp_ex_from_ibv_qp_ex(plan.steps_end[-1].sender_ex);
 	return true;
 }
@@ -257,8 +279,12 @@ static void set_operands(struct request *r, const struct step *step)
 {
 	struct ibv_send_wr *wr = &r->send;
 	uintptr_t remote = (uintptr_t)r->remote_data;
+	bool is_send = wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_SEND_WITH_IMM;
 
-	if (plan.transport == IBV_QPT_UD) {
+	r->ah = plan.ah;
+	r->remote_qpn = step->receiver->qp_num;
+	plan.one_sided |= !is_send;
+	if (plan.ah && !plan.dc && is_send) {
 		wr->wr.ud.ah = plan.ah;
 		wr->wr.ud.remote_qpn = step->receiver->qp_num;
 		wr->wr.ud.remote_qkey = QKEY;
@@ -284,7 +310,8 @@ static void set_operands(struct request *r, const struct step *step)
 
 static void add_receive(struct request *r, struct step *step, uint64_t id)
 {
-	unsigned header = plan.transport == IBV_QPT_UD ? GRH_SIZE : 0, count = r->send.opcode == IBV_WR_RDMA_WRITE_WITH_IMM ? 0 : r->send.num_sge;
+	unsigned header = plan.transport == IBV_QPT_UD ? GRH_SIZE : 0;
+	unsigned count = r->send.opcode == IBV_WR_RDMA_WRITE_WITH_IMM && !is_efa ? 0 : r->send.num_sge;
 
 	split(r->scatter, count, r->remote_data - header, header + r->size);
 	r->receive = (struct ibv_recv_wr){.wr_id = id, .sg_list = r->scatter, .num_sge = count};
@@ -357,7 +384,7 @@ static void tear_down(void)
  */
 
 /* A plan has at most one of these. A PLAIN one has lone reads, writes or sends, of one SGE. */
-enum setting { CONNECTED, DATAGRAM, DYNAMIC, PLAIN, LATE };
+enum setting { CONNECTED, DATAGRAM, SCALABLE, DYNAMIC, PLAIN, LATE };
 
 ALWAYS_INLINE void build(struct ibv_qp_ex *qp, const struct request *r, int opcode, int layout, enum setting setting,
 			 struct mlx5dv_qp_ex *initiator, uint32_t target)
@@ -385,8 +412,8 @@ ALWAYS_INLINE void build(struct ibv_qp_ex *qp, const struct request *r, int opco
 	}
 	if (setting == DYNAMIC)
 		mlx5dv_wr_set_dc_addr(initiator, plan.ah, target, DC_KEY);
-	if (setting == DATAGRAM)
-		ibv_wr_set_ud_addr(qp, wr->wr.ud.ah, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey);
+	if (setting == DATAGRAM || setting == SCALABLE)
+		ibv_wr_set_ud_addr(qp, r->ah, r->remote_qpn, QKEY);
 	switch (layout == MIXED ? r->layout : layout) {
 	case INLINE: ibv_wr_set_inline_data(qp, r->local_data, r->size); break;
 	case ONE_SGE: ibv_wr_set_sge(qp, r->local->lkey, r->local->addr, r->local->length); break;
@@ -403,7 +430,7 @@ ALWAYS_INLINE void check_status(enum ibv_wc_status status)
 /* Both polls take at most want completions, add them to tally, and return their number. */
 ALWAYS_INLINE int poll_array(int want, uint64_t *tally)
 {
-	static struct ibv_wc completions[CQ_SIZE];
+	static struct ibv_wc completions[MAX_POLL];
 	int count = ibv_poll_cq(plan.cq, want, completions);
 
 	check(count < 0 ? EIO : 0, "poll");
@@ -529,7 +556,7 @@ ALWAYS_INLINE uint64_t lap_by_setting(bool builders, bool extended_poll)
 		return lap_by_opcode(builders, extended_poll, LATE);
 	if (!plan.ah)
 		return lap_by_opcode(builders, extended_poll, CONNECTED);
-	if (builders && plan.transport == IBV_QPT_DRIVER)
+	if (builders && plan.dc)
 		return lap_by_opcode(builders, extended_poll, DYNAMIC);
 	return lap_by_opcode(builders, extended_poll, DATAGRAM);
 }
@@ -538,6 +565,11 @@ static uint64_t lap_post_poll(void) { return lap_by_setting(false, false); }
 static uint64_t lap_wr_poll(void) { return lap_by_setting(true, false); }
 static uint64_t lap_post_start(void) { return lap_by_setting(false, true); }
 static uint64_t lap_wr_start(void) { return lap_by_setting(true, true); }
+
+static uint64_t srd_post_poll(void) { return lap_by_opcode(false, false, SCALABLE); }
+static uint64_t srd_wr_poll(void) { return lap_by_opcode(true, false, SCALABLE); }
+static uint64_t srd_post_start(void) { return lap_by_opcode(false, true, SCALABLE); }
+static uint64_t srd_wr_start(void) { return lap_by_opcode(true, true, SCALABLE); }
 
 /* Running and checking. */
 
@@ -579,15 +611,16 @@ static bool read_run(const char *line)
 
 	if (sscanf(line, "run %u", &laps) != 1 || !plan.pd)
 		return false;
-	bool has_post_send = plan.transport != IBV_QPT_DRIVER;
+	bool srd = plan.srd;
+	bool has_post_send = !plan.dc && !(srd && plan.one_sided); /* libefa's only sends */
 
 	if (has_post_send)
-		run_way("post_send, poll_cq", lap_post_poll, laps);
-	run_way("wr, poll_cq", lap_wr_poll, laps);
+		run_way("post_send, poll_cq", srd ? srd_post_poll : lap_post_poll, laps);
+	run_way("wr, poll_cq", srd ? srd_wr_poll : lap_wr_poll, laps);
 	if (has_extended_poll && has_post_send)
-		run_way("post_send, start_poll", lap_post_start, laps);
+		run_way("post_send, start_poll", srd ? srd_post_start : lap_post_start, laps);
 	if (has_extended_poll)
-		run_way("wr, start_poll", lap_wr_start, laps);
+		run_way("wr, start_poll", srd ? srd_wr_start : lap_wr_start, laps);
 	tear_down();
 	end_result();
 	return true;
@@ -612,6 +645,7 @@ int main(int argc, char **argv)
 	/* By default small messages arrive inside their completions, and libmlx5 spends instructions on copying them out. */
 	setenv("MLX5_SCATTER_TO_CQE", "0", 1);
 	check(rc_open(&port, argv[optind], 1, -1), "open device");
+	is_efa = !efadv_query_device(port.context, &(struct efadv_device_attr){0}, sizeof(struct efadv_device_attr));
 	while (fgets(line, sizeof(line), stdin))
 		if (!read_request(line) && !read_step(line) && !read_queues(line) && !read_run(line))
 			errx(2, "this line is malformed, out of place or past a limit: %s", line);
