@@ -2,6 +2,8 @@ package uverbs
 
 import (
 	"errors"
+	"maps"
+	"slices"
 
 	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/internal/token"
@@ -34,7 +36,7 @@ func (p *PD) NewAH(remote Endpoint, config AHConfig) (*AH, error) {
 	var handle uint32
 	a.node = node{kind: kindAH, name: d.node.name + " AH", release: func() error {
 		p.routes.Remove(a.route)
-		return d.kernel.DestroyAH(handle)
+		return d.destroyAH(handle)
 	}}
 	err := p.node.create("create AH", &a.node, nil, func() error {
 		port, err := d.port(config.Port)
@@ -47,7 +49,10 @@ func (p *PD) NewAH(remote Endpoint, config AHConfig) (*AH, error) {
 		}
 		var vector provider.Vector
 		spec := provider.AHSpec{PD: p.id, Attr: route.attr, Ethernet: port.Ethernet, GIDType: uint32(route.source.Type - 1)}
-		if handle, vector, err = d.provider.NewAH(spec); err != nil {
+		d.renumbering.RLock()
+		handle, vector, err = d.provider.NewAH(spec)
+		d.renumbering.RUnlock()
+		if err != nil {
 			return d.explainRoute(err, route)
 		}
 		if a.route, err = p.routes.Add(vector); err != nil {
@@ -59,6 +64,25 @@ func (p *PD) NewAH(remote Endpoint, config AHConfig) (*AH, error) {
 		return nil, err
 	}
 	return a, nil
+}
+
+// destroyAH empties the rings of a device that names senders by their handles' numbers, before another handle can get this one's.
+func (d *Device) destroyAH(handle uint32) error {
+	if !d.caps.NamesSendersByAH {
+		return d.kernel.DestroyAH(handle)
+	}
+	d.renumbering.Lock()
+	defer d.renumbering.Unlock()
+	err := d.kernel.DestroyAH(handle)
+	d.node.mu.Lock()
+	children := slices.Collect(maps.Keys(d.node.children))
+	d.node.mu.Unlock()
+	for _, child := range children {
+		if child.stash != nil {
+			_ = child.stash() // a dead queue is never polled again
+		}
+	}
+	return err
 }
 
 // Dest returns the destination of a request to a UD or SRD queue pair at the handle's

@@ -73,7 +73,7 @@ type CQ struct {
 // NewCQ creates a completion queue.
 func (d *Device) NewCQ(config CQConfig) (*CQ, error) {
 	q := &CQ{handle: d.events.newHandle()}
-	q.node = node{kind: kindCQ, name: fmt.Sprintf("%s CQ %d", d.node.name, q.handle), stop: q.stop, release: q.release}
+	q.node = node{kind: kindCQ, stash: q.stash, name: fmt.Sprintf("%s CQ %d", d.node.name, q.handle), stop: q.stop, release: q.release}
 	q.gate.init(backlogPoller{q})
 	if config.SingleGoroutine {
 		q.gate.lock.Bias()

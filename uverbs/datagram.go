@@ -147,13 +147,19 @@ func (q *QP) replyHandle(to *Datagram) (*list.Element, error) {
 		return entry, nil
 	}
 	if len(c.entries) >= q.config.SendDepth+spareReplyHandles {
-		oldest := c.recent.Remove(c.recent.Back()).(replyEntry)
-		delete(c.entries, oldest.key)
-		if err := oldest.handle.Close(); err != nil {
+		if err := c.evict(); err != nil {
 			return nil, err
 		}
 	}
-	handle, err := q.pd.NewAH(to.From, AHConfig{Port: q.port.Number, Source: GID{Addr: key.to, Type: key.gidType}, Path: key.path})
+	config := AHConfig{Port: q.port.Number, Source: GID{Addr: key.to, Type: key.gidType}, Path: key.path}
+	handle, err := q.pd.NewAH(to.From, config)
+	// A device may run out of handles before the cache is full.
+	if limit, is := errors.AsType[*LimitError](err); is && limit.Field == "MaxAHs" && len(c.entries) > int(q.queue.Sends().Pending()) {
+		if err := c.evict(); err != nil {
+			return nil, err
+		}
+		handle, err = q.pd.NewAH(to.From, config)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -162,6 +168,12 @@ func (q *QP) replyHandle(to *Datagram) (*list.Element, error) {
 	}
 	c.entries[key] = c.recent.PushBack(replyEntry{key, handle})
 	return c.entries[key], nil
+}
+
+func (c *replyCache) evict() error {
+	oldest := c.recent.Remove(c.recent.Back()).(replyEntry)
+	delete(c.entries, oldest.key)
+	return oldest.handle.Close()
 }
 
 func (c *replyCache) close() error {

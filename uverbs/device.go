@@ -35,6 +35,9 @@ type Device struct {
 	// pinned until closing the device has made the kernel let go.
 	stranded []*registration
 	pkeys    map[int]routing.Partitions // by port
+
+	// renumbering keeps address handles from being made while destroyAH works.
+	renumbering sync.RWMutex
 }
 
 // openDevices keeps every open device reachable, and so its regions: the runtime

@@ -32,6 +32,7 @@ type node struct {
 
 	stop    func()       // if not nil, runs first on close: it turns away posters, pollers and waiters
 	release func() error // runs last on close, when nothing uses the object
+	stash   func() error // of a CQ: it moves all completions out of the ring
 
 	closing sync.Once
 	users   sync.WaitGroup

@@ -88,6 +88,8 @@ type Caps struct {
 	SilentRemoval bool
 	// Software is true of a device that runs in the kernel. It is for messages, and implies no behaviour.
 	Software bool
+	// NamesSendersByAH is true if a completion has the number of its sender's address handle, which Poll turns into the GID.
+	NamesSendersByAH bool
 }
 
 // A PD is a protection domain.

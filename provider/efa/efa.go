@@ -99,7 +99,7 @@ func (c *context) Caps() provider.Caps {
 	return provider.Caps{
 		Services:  map[provider.Transport]provider.Service{provider.UD: ud, provider.SRD: srd},
 		MaxInline: int(maxInline), MaxMessage: max(c.maxSend, c.limits.MaxRDMASize),
-		DMABuf: c.dmaBuf, FixedCQs: true, NoInterrupts: !c.has(abi.EFACapCQNotifications),
+		DMABuf: c.dmaBuf, FixedCQs: true, NamesSendersByAH: true, NoInterrupts: !c.has(abi.EFACapCQNotifications),
 	}
 }
 

@@ -299,6 +299,34 @@ func TestEFAMessagesNameTheirSender(t *testing.T) {
 	}
 }
 
+func TestEFASenderOutlastsItsAddressHandle(t *testing.T) {
+	a, b := srdEnds(t, scalable)
+	a.dest = a.destOf(b.qp.Endpoint(), uverbs.AHConfig{})
+	handle := must(b.pd.NewAH(a.qp.Endpoint(), uverbs.AHConfig{}))(t)
+	b.postRecv(0, nil)
+	a.do(work.Send{})
+	expect.OK(t, handle.Close())
+	b.destOf(uverbs.Endpoint{GID: netip.MustParseAddr("fe80::dead")}, uverbs.AHConfig{}) // it gets the same number
+	equal(t, "the sender", b.receiveDatagram().From.GID, a.qp.Endpoint().GID)
+}
+
+func TestReplyOutlastsTheLimitOnHandlesInProcess(t *testing.T) {
+	nodes := testbed.InProcessEFAs(t, 3, sim.EFA{})
+	server := newEnd(t, nodes[0], scalable)
+	for range must(server.Device.Attr())(t).MaxAHs - 1 {
+		server.destOf(server.qp.Endpoint(), uverbs.AHConfig{})
+	}
+	for _, node := range nodes[1:] {
+		client := newEnd(t, node, scalable)
+		server.postRecv(0, nil)
+		client.postRecv(1, nil)
+		client.do(work.Send{Dest: client.destOf(server.qp.Endpoint(), uverbs.AHConfig{})})
+		expect.OK(t, server.qp.Reply(server.receiveDatagram(), work.Send{}))
+		server.expect(0, work.OpSend)
+		client.expect(1, work.OpRecv)
+	}
+}
+
 func TestSRDWaitMissesNoCompletion(t *testing.T) {
 	onEverySRD(t, func(t *testing.T, nodeA, nodeB *testbed.Node) {
 		parking := func(node *testbed.Node) *end {
