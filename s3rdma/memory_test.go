@@ -19,15 +19,7 @@ import (
 // server keeps afterwards. The pool never shrinks, so that includes the most buffers that were ever in use.
 func serverMemory(t testing.TB, clients, size int) int64 {
 	nodes := testbed.Offering(t, uverbs.DCI, 2)
-	memory, tokens := make([]byte, size), make([]s3rdma.Token, clients) // which all clients share, to spare the test's machine
-	for i := range tokens {
-		client, err := s3rdma.NewClient(s3rdma.Config{Device: nodes[1].Device})
-		expect.OK(t, err)
-		defer client.Close()
-		buffer, err := client.Register(memory)
-		expect.OK(t, err)
-		tokens[i] = buffer.Token()
-	}
+	tokens := newTokens(t, nodes[1].Device, clients, size)
 	heap := func() int64 {
 		var stats runtime.MemStats
 		runtime.GC()
@@ -49,6 +41,28 @@ func serverMemory(t testing.TB, clients, size int) int64 {
 	}
 	group.Wait()
 	return heap() - before
+}
+
+// newTokens returns those of so many clients, each with its own target. They share
+// all else, since a thousand of everything take minutes to make on the model.
+func newTokens(t testing.TB, device *uverbs.Device, clients, size int) []s3rdma.Token {
+	pd, err := device.NewPD()
+	expect.OK(t, err)
+	region, err := pd.Alloc(size, uverbs.RemoteRead|uverbs.RemoteWrite)
+	expect.OK(t, err)
+	config := uverbs.QPConfig{Transport: uverbs.DCT, Target: uverbs.TargetConfig{Key: 0xffeeddcc}}
+	config.RecvCQ, err = device.NewCQ(uverbs.CQConfig{})
+	expect.OK(t, err)
+	config.SRQ, err = pd.NewSRQ(uverbs.SRQConfig{})
+	expect.OK(t, err)
+	tokens := make([]s3rdma.Token, clients)
+	for i := range tokens {
+		target, err := pd.NewQP(config)
+		expect.OK(t, err)
+		at := target.Endpoint()
+		tokens[i] = s3rdma.Token{Remote: region.Remote(), Target: at.QPN, GID: at.GID, LID: at.LID}
+	}
+	return tokens
 }
 
 // untouched stands for a file, without the cost of filling what is read.

@@ -86,6 +86,7 @@ var boots = []boot{
 		fixed: packageFlags{
 			"./tests/e2e/infiniband": nil,
 			"./tests/conformance":    {"-run=^Test(Operations|Datagram|Multicast|Device|Endpoints|EveryTransition|ZeroConfigs|ConnectToItself|VanishedPeer|UnreliableConnection|DCOperations)"},
+			"./tests/interop/s3":     nil,
 			"./tests/interop/stock":  {"-run=TestInfiniBand"},
 		},
 	},
