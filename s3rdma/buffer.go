@@ -1,6 +1,7 @@
 package s3rdma
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"sync"
@@ -62,7 +63,7 @@ func (b *Buffer) Token() Token {
 	r := b.region
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.mr == nil || b.from == b.to {
+	if r.mr == nil || b.from == b.to || r.client.closed.Load() {
 		return Token{}
 	}
 	target := &r.client.target
@@ -96,6 +97,12 @@ func (r *region) revoke(key uint32) error {
 	// The new key is made first, so that it differs from the old. That fails if the limit on locked memory has no room for both.
 	next, _ := r.client.adapter.pd.Register(r.memory, clientAccess)
 	err := r.deregister()
+	if next == nil {
+		next, _ = r.client.adapter.pd.Register(r.memory, clientAccess)
+	}
+	if next != nil && next.Remote().Key == key {
+		return errors.Join(err, next.Close())
+	}
 	r.mr = next
 	return err
 }

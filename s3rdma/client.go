@@ -3,6 +3,7 @@ package s3rdma
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/pureverbs/pureverbs/uverbs"
 )
@@ -13,6 +14,7 @@ type Client struct {
 	adapter adapter
 	cqs     []*uverbs.CQ
 	target  uverbs.Endpoint
+	closed  atomic.Bool
 }
 
 // NewClient returns a client. On a host without DC, it returns one whose buffers have no tokens; see Fallback.
@@ -57,4 +59,7 @@ func (c *Client) open(config *Config) (err error) {
 func (c *Client) Fallback() error { return c.adapter.fallback }
 
 // Close revokes all the client's tokens.
-func (c *Client) Close() error { return c.adapter.close(c.cqs...) }
+func (c *Client) Close() error {
+	c.closed.Store(true)
+	return c.adapter.close(c.cqs...)
+}

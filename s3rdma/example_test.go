@@ -36,7 +36,7 @@ func Example() {
 	if err != nil {
 		log.Panic(err)
 	}
-	request, err := http.NewRequestWithContext(s3rdma.WithBuffer(context.Background(), buffer), http.MethodGet, web.URL+"/bucket/key", nil)
+	request, err := http.NewRequestWithContext(s3rdma.WithDestination(context.Background(), buffer), http.MethodGet, web.URL+"/bucket/key", nil)
 	if err != nil {
 		log.Panic(err)
 	}
@@ -45,6 +45,9 @@ func Example() {
 		log.Panic(err)
 	}
 	defer response.Body.Close()
+	if response.ContentLength < 0 || response.ContentLength > int64(len(buffer.Bytes())) {
+		log.Panic("the object may not fit the buffer; read the body as any other")
+	}
 	n, err := io.ReadFull(response.Body, buffer.Bytes()[:response.ContentLength])
 	fmt.Printf("%s, reply %s, error %v\n", buffer.Bytes()[:n], response.Header.Get(s3rdma.ReplyHeader), err)
 	// Output: an object, reply 200, error <nil>

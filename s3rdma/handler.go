@@ -106,6 +106,7 @@ func (x *exchange) sendError(status int, code, message string) {
 func (x *exchange) sendSuccess(held *response, status int, transferred uint64) {
 	header := held.publishHeader()
 	header.Del("Transfer-Encoding")
+	header.Add("Vary", TokenHeader) // or a cache might give the empty body to an ordinary client
 	header.Set("Content-Length", "0")
 	header.Set(ReplyHeader, strconv.Itoa(status))
 	header.Set(BytesHeader, strconv.FormatUint(transferred, 10))

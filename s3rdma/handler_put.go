@@ -2,17 +2,21 @@ package s3rdma
 
 import (
 	"bufio"
+	"cmp"
 	"errors"
 	"io"
 	"net/http"
 	"strconv"
+	"strings"
 
 	"github.com/pureverbs/pureverbs/work"
 )
 
 // put serves a PUT, which is declined if there is a refusal.
 func (x *exchange) put(token Token, refusal error) {
-	if x.hasOwnData() {
+	if x.hasEmptyChunks() {
+		refusal = cmp.Or(refusal, errors.New("the PUT has an empty body in signed chunks, which cannot stand for the buffer"))
+	} else if x.hasOwnData() {
 		x.serveOrdinary(errors.New("the PUT has a body or a source to copy, beside its token"))
 		return
 	}
@@ -39,11 +43,18 @@ func (x *exchange) put(token Token, refusal error) {
 	}
 }
 
+// hasEmptyChunks reports whether the body is only the framing of aws-chunked, or may be.
+func (x *exchange) hasEmptyChunks() bool {
+	header := x.request.Header
+	decoded := header.Get("X-Amz-Decoded-Content-Length")
+	return decoded == "0" || decoded == "" && strings.HasPrefix(header.Get(payloadHashHeader), "STREAMING-")
+}
+
 // hasOwnData looks into a body of unknown length, which may be empty.
 func (x *exchange) hasOwnData() bool {
 	r := x.request
-	if r.ContentLength >= 0 || r.Body == nil {
-		return r.ContentLength > 0 || r.Header.Get("X-Amz-Copy-Source") != ""
+	if copies := r.Header.Get("X-Amz-Copy-Source") != ""; copies || r.ContentLength >= 0 || r.Body == nil {
+		return copies || r.ContentLength > 0
 	}
 	buffered := bufio.NewReader(r.Body)
 	_, err := buffered.Peek(1)

@@ -276,3 +276,13 @@ func TestManyClientsShareFewResources(t *testing.T) {
 	}
 	group.Wait()
 }
+
+func TestEmptySignedChunksStoreNothing(t *testing.T) {
+	r := newRig(t, s3rdma.Config{})
+	request := r.request(http.MethodPut, r.buffer(make([]byte, 100)).Token().String(), strings.NewReader("0\r\n\r\n"))
+	request.Header.Set("X-Amz-Decoded-Content-Length", "0")
+	wantError(t, r.serve(r.store, request), http.StatusOK, "501", "RDMANotSupported")
+	if r.store.requests != 0 {
+		t.Error("the handler has run")
+	}
+}

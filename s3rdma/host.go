@@ -26,6 +26,14 @@ func (a address) String() string {
 	return a.gid.String()
 }
 
+// addressOf leaves out the LID on RoCE, by which one host could otherwise pass for many.
+func (s *Server) addressOf(token *Token) address {
+	if s.ethernet {
+		return address{gid: token.GID}
+	}
+	return address{token.GID, token.LID}
+}
+
 // A host is what the transfers to one address share.
 type host struct {
 	address

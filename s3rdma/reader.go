@@ -34,7 +34,7 @@ func (r *reader) probe() error {
 		r.ended = true
 		return r.finish()
 	}
-	buffer, err := r.account.Get(r.ctx, 1)
+	buffer, err := r.awaitBuffer(1)
 	if err != nil {
 		return r.fail(err)
 	}

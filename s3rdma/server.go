@@ -14,11 +14,12 @@ import (
 
 // A Server reads and writes the buffers of clients. It is safe for concurrent use.
 type Server struct {
-	config  Config
-	adapter adapter
-	buffers *bufpool.Pool
-	turns   semaphore // one for each initiator that may exist
-	closing chan struct{}
+	config   Config
+	adapter  adapter
+	ethernet bool // whether its port is
+	buffers  *bufpool.Pool
+	turns    semaphore // one for each initiator that may exist
+	closing  chan struct{}
 
 	mu     sync.Mutex
 	closed bool
@@ -56,7 +57,7 @@ func (s *Server) open() (err error) {
 	if err != nil {
 		return errors.Join(err, s.Close())
 	}
-	s.idle = append(s.idle, first)
+	s.idle, s.ethernet = append(s.idle, first), first.qp.Endpoint().LID == 0
 	return nil
 }
 

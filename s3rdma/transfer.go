@@ -48,7 +48,7 @@ func (t *transfer) begin(ctx context.Context, s *Server, token *Token, op work.O
 		return fmt.Errorf("s3rdma: %w", err)
 	}
 	t.ctx, t.server, t.op, t.rest, t.account = ctx, s, op, token.Remote, s.buffers.NewAccount()
-	t.host, err = s.enterHost(address{token.GID, token.LID})
+	t.host, err = s.enterHost(s.addressOf(token))
 	if err != nil {
 		return fmt.Errorf("s3rdma: %w", err)
 	}
@@ -179,7 +179,7 @@ func (t *transfer) move(local work.SGE) error {
 func (t *transfer) borrow() (buffer *bufpool.Buffer, err error) {
 	switch size := int(min(t.rest.Len, pieceSize)); t.held {
 	case 0:
-		buffer, err = t.account.Get(t.ctx, size)
+		buffer, err = t.awaitBuffer(size)
 	case window:
 	default:
 		buffer, err = t.account.TryGet(size)
@@ -188,6 +188,20 @@ func (t *transfer) borrow() (buffer *bufpool.Buffer, err error) {
 		return nil, t.fail(err)
 	}
 	return buffer, nil
+}
+
+// awaitBuffer gives up after Timeout, since under a low limit on locked memory a dead host's transfers may have every buffer.
+func (t *transfer) awaitBuffer(size int) (*bufpool.Buffer, error) {
+	if buffer, err := t.account.TryGet(size); buffer != nil || err != nil {
+		return buffer, err
+	}
+	ctx, cancel := context.WithTimeout(t.ctx, t.server.config.Timeout)
+	defer cancel()
+	buffer, err := t.account.Get(ctx, size)
+	if err != nil && ctx.Err() != nil && t.ctx.Err() == nil {
+		err = fmt.Errorf("%w: the transfer has waited %v for a buffer; raise BufferBytes or the limit on locked memory", uverbs.ErrQueueFull, t.server.config.Timeout)
+	}
+	return buffer, err
 }
 
 // postPiece takes over a borrowed buffer, and posts its first size bytes.

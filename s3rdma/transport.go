@@ -8,24 +8,34 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
 )
 
-type bufferKey struct{}
+// A context has one key for each direction, because an SDK may make a GET in the course of an upload.
+type (
+	sourceKey      struct{}
+	destinationKey struct{}
+)
 
-// WithBuffer returns a context whose requests a Transport moves through b.
-//
-// A GET fills b from its start, and the response's Body reads from there. So io.ReadFull(response.Body, b.Bytes())
-// works however the data came, and after RDMA has nothing to move. Until that Body is closed, other GETs with b use HTTP.
-//
-// A PUT whose ContentLength is the length of b must have the bytes of b as its body, which is read only if RDMA fails.
-func WithBuffer(ctx context.Context, b *Buffer) context.Context {
-	return context.WithValue(ctx, bufferKey{}, b)
+// WithSource returns a context whose PUTs a Transport has the server read from b. A PUT whose
+// ContentLength is the length of b must have the bytes of b as its body, which is read only if RDMA fails.
+func WithSource(ctx context.Context, b *Buffer) context.Context {
+	return context.WithValue(ctx, sourceKey{}, b)
 }
 
-// A Transport is an http.RoundTripper that offers a token with each GET and PUT whose context has a buffer; see WithBuffer.
+// WithDestination returns a context whose GETs of an object a Transport has the server write to the start of b.
+//
+// The response's Body reads from there, or from the network if RDMA was not used, as for an object that is larger than b.
+// Reading it into b.Bytes() has nothing to move after RDMA. Until that Body is closed, other GETs with b use HTTP.
+func WithDestination(ctx context.Context, b *Buffer) context.Context {
+	return context.WithValue(ctx, destinationKey{}, b)
+}
+
+// A Transport is an http.RoundTripper that offers a token with each GET and PUT whose context has a buffer for it; see WithDestination and WithSource.
 // Unless ReplyHeader confirms the transfer, the data goes as an ordinary body, in a second request if need be.
 // When RoundTrip returns, the server no longer uses the buffer for that request.
 type Transport struct {
@@ -38,19 +48,36 @@ type Transport struct {
 // RoundTrip implements http.RoundTripper.
 func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	base := cmp.Or(t.Base, http.DefaultTransport)
-	buffer, _ := r.Context().Value(bufferKey{}).(*Buffer)
-	if buffer == nil || len(r.Header[TokenHeader]) > 0 {
+	var buffer *Buffer
+	switch r.Method {
+	case http.MethodGet, "":
+		buffer, _ = r.Context().Value(destinationKey{}).(*Buffer)
+	case http.MethodPut:
+		buffer, _ = r.Context().Value(sourceKey{}).(*Buffer)
+	}
+	if buffer == nil || len(r.Header[TokenHeader]) > 0 || !isForObjectData(r.URL.Query()) {
 		return base.RoundTrip(r)
 	}
 	o := offer{base: base, request: r, buffer: buffer, token: buffer.Token()}
 	switch size := int64(o.token.Remote.Len); {
 	case size == 0:
-	case cmp.Or(r.Method, http.MethodGet) == http.MethodGet && (r.Body == nil || r.Body == http.NoBody):
+	case r.Method != http.MethodPut && (r.Body == nil || r.Body == http.NoBody):
 		return o.get()
 	case r.Method == http.MethodPut && r.ContentLength == size && mayReplaceBody(r.Header):
 		return o.put()
 	}
 	return base.RoundTrip(r)
+}
+
+// isForObjectData tells such a request from one for a listing, a location, tags or the like.
+func isForObjectData(query url.Values) bool {
+	for name := range query {
+		name = strings.ToLower(name)
+		if !slices.Contains([]string{"versionid", "partnumber", "uploadid", "x-id"}, name) && !strings.HasPrefix(name, "response-") && !strings.HasPrefix(name, "x-amz-") {
+			return false
+		}
+	}
+	return true
 }
 
 // mayReplaceBody leaves out a body in signed chunks, which is not the data itself, and a conditional
@@ -75,7 +102,7 @@ func (o *offer) send() (*http.Response, error) {
 		r.Header = http.Header{}
 	}
 	r.Header.Set(TokenHeader, o.token.String())
-	for _, name := range []string{"Content-Length", "Content-Md5", "Expect"} { // these describe a body
+	for _, name := range []string{"Content-Length", "Expect"} { // checksums stay, and cover the buffer
 		r.Header.Del(name)
 	}
 	if r.Method == http.MethodPut && r.Header.Get(payloadHashHeader) != "" {
@@ -96,6 +123,13 @@ func (o *offer) send() (*http.Response, error) {
 }
 
 func (o *offer) get() (*http.Response, error) {
+	if o.request.Header.Get("Accept-Encoding") == "" { // or net/http would ask for gzip, and not unpack what comes by RDMA
+		o.request = o.request.Clone(o.request.Context())
+		if o.request.Header == nil {
+			o.request.Header = http.Header{}
+		}
+		o.request.Header.Set("Accept-Encoding", "identity")
+	}
 	if !o.buffer.receiving.CompareAndSwap(false, true) {
 		return o.base.RoundTrip(o.request)
 	}

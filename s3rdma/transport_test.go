@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
@@ -26,7 +27,7 @@ func roundTrip(ctx context.Context, server *httptest.Server, method string, buff
 	if method == http.MethodPut {
 		body = bytes.NewReader(buffer.Bytes())
 	}
-	request, err := http.NewRequestWithContext(s3rdma.WithBuffer(ctx, buffer), method, server.URL+"/bucket/key", body)
+	request, err := http.NewRequestWithContext(s3rdma.WithSource(s3rdma.WithDestination(ctx, buffer), buffer), method, server.URL+"/bucket/key", body)
 	if err != nil {
 		return nil, err
 	}
@@ -118,4 +119,39 @@ func TestAbandonedRequestRevokesItsToken(t *testing.T) {
 	expect.OK(t, r.client.Close())
 	_, err = r.client.Register(make([]byte, 1))
 	expect.Error(t, err, uverbs.ErrClosed)
+}
+
+// An SDK asks for the bucket's location with the context of an upload.
+func TestOnlyAGetOfAnObjectWritesToItsDestination(t *testing.T) {
+	r, data := newRig(t, s3rdma.Config{}), testbed.Pattern(100, 1)
+	web := httptest.NewServer(r.server.Handler(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		fmt.Fprint(w, "encoding ", request.Header.Get("Accept-Encoding"))
+	})))
+	defer web.Close()
+	buffer, client := r.buffer(data), http.Client{Transport: &s3rdma.Transport{Base: web.Client().Transport}}
+	get := func(ctx context.Context, path string) (reply, body string) {
+		request, err := http.NewRequestWithContext(ctx, http.MethodGet, web.URL+path, nil)
+		expect.OK(t, err)
+		response, err := client.Do(request)
+		expect.OK(t, err)
+		defer response.Body.Close()
+		all, err := io.ReadAll(response.Body)
+		expect.OK(t, err)
+		return response.Header.Get(s3rdma.ReplyHeader) + " " + response.Header.Get("Vary"), string(all)
+	}
+	get(s3rdma.WithSource(r.ctx, buffer), "/bucket/key")
+	get(s3rdma.WithDestination(r.ctx, buffer), "/bucket/?location=")
+	testbed.Check(t, data, 1)
+	if reply, body := get(s3rdma.WithDestination(r.ctx, buffer), "/bucket/key?versionId=1"); reply != "200 "+s3rdma.TokenHeader || body != "encoding identity" {
+		t.Errorf("the object came with %q, and is %q", reply, body)
+	}
+}
+
+func TestClosedClientHasNoTokens(t *testing.T) {
+	r := newRig(t, s3rdma.Config{})
+	buffer := r.buffer(make([]byte, 100))
+	expect.OK(t, r.client.Close())
+	if token := buffer.Token(); token != (s3rdma.Token{}) {
+		t.Errorf("got %v", token)
+	}
 }

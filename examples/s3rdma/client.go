@@ -18,10 +18,11 @@ import (
 // rangeSize is how much of an object one GET fetches. It fits the usual limit on locked memory.
 const rangeSize = 4 << 20
 
-var web = http.Client{Transport: &s3rdma.Transport{}}
+// A redirect would turn a PUT into a GET, whose success means nothing.
+var web = http.Client{Transport: &s3rdma.Transport{}, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
 
 // withBuffer calls use with a context whose requests offer memory to the server, if that is possible.
-func withBuffer(ctx context.Context, config s3rdma.Config, memory []byte, use func(context.Context) error) error {
+func withBuffer(ctx context.Context, config s3rdma.Config, memory []byte, as func(context.Context, *s3rdma.Buffer) context.Context, use func(context.Context) error) error {
 	client, err := s3rdma.NewClient(config)
 	if err != nil {
 		return err
@@ -32,7 +33,7 @@ func withBuffer(ctx context.Context, config s3rdma.Config, memory []byte, use fu
 		log.Print("HTTP only: ", why)
 		return use(ctx)
 	}
-	return use(s3rdma.WithBuffer(ctx, buffer))
+	return use(as(ctx, buffer))
 }
 
 // do returns a response with one of the successful statuses.
@@ -61,7 +62,7 @@ func put(ctx context.Context, config s3rdma.Config, url, path string) error {
 	if err != nil {
 		return err
 	}
-	return withBuffer(ctx, config, data, func(ctx context.Context) error {
+	return withBuffer(ctx, config, data, s3rdma.WithSource, func(ctx context.Context) error {
 		request, err := http.NewRequestWithContext(ctx, http.MethodPut, url, bytes.NewReader(data))
 		if err != nil {
 			return err
@@ -101,7 +102,7 @@ func get(ctx context.Context, config s3rdma.Config, url, path string) error {
 		return fmt.Errorf("%s is not a regular file", path)
 	}
 	d := download{url: url, tag: head.Header.Get("Etag"), size: head.ContentLength, memory: make([]byte, min(head.ContentLength, rangeSize))}
-	err = withBuffer(ctx, config, d.memory, func(ctx context.Context) error {
+	err = withBuffer(ctx, config, d.memory, s3rdma.WithDestination, func(ctx context.Context) error {
 		return replace(dir, filepath.Base(path), func(file *os.File) (err error) {
 			for err == nil && d.done < d.size {
 				err = d.next(ctx, file)

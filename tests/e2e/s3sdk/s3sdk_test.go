@@ -73,8 +73,8 @@ func newRig(t *testing.T, middle func(http.Handler) http.Handler) *rig {
 	expect.OK(t, err)
 	r.client, err = s3rdma.NewClient(s3rdma.Config{Device: nodes[1].Device})
 	expect.OK(t, err)
-	existing := middle(gofakes3.New(s3mem.New()).Server())
-	handler := authenticate(r.server.Handler(existing))
+	server, existing := r.server, middle(gofakes3.New(s3mem.New()).Server())
+	handler := authenticate(server.Handler(existing))
 	web := httptest.NewServer(handler)
 	t.Cleanup(func() {
 		web.Close()
@@ -99,14 +99,14 @@ func (r *rig) register(memory []byte) *s3rdma.Buffer {
 
 func (r *rig) put(from *s3rdma.Buffer) error {
 	data := from.Bytes()
-	_, err := r.sdk.Client.PutObject(s3rdma.WithBuffer(r.ctx, from), bucket, "key", bytes.NewReader(data), int64(len(data)), minio.PutObjectOptions{})
+	_, err := r.sdk.Client.PutObject(s3rdma.WithSource(r.ctx, from), bucket, "key", bytes.NewReader(data), int64(len(data)), minio.PutObjectOptions{})
 	return err
 }
 
 // wantObject gets the object into a buffer of so many bytes.
 func (r *rig) wantObject(room int, options minio.GetObjectOptions, want []byte) {
 	r.t.Helper()
-	body, info, _, err := r.sdk.GetObject(s3rdma.WithBuffer(r.ctx, r.register(make([]byte, room))), bucket, "key", options)
+	body, info, _, err := r.sdk.GetObject(s3rdma.WithDestination(r.ctx, r.register(make([]byte, room))), bucket, "key", options)
 	expect.OK(r.t, err)
 	got, err := io.ReadAll(body)
 	expect.OK(r.t, errors.Join(err, body.Close()))
@@ -141,7 +141,7 @@ func TestMultipartUpload(t *testing.T) {
 	expect.OK(t, err)
 	var parts []minio.CompletePart
 	for i, from := range []*s3rdma.Buffer{whole.Slice(0, partSize), whole.Slice(partSize, len(data))} {
-		part, err := r.sdk.PutObjectPart(s3rdma.WithBuffer(r.ctx, from), bucket, "key", upload, i+1,
+		part, err := r.sdk.PutObjectPart(s3rdma.WithSource(r.ctx, from), bucket, "key", upload, i+1,
 			bytes.NewReader(from.Bytes()), int64(len(from.Bytes())), minio.PutObjectPartOptions{})
 		expect.OK(t, err)
 		parts = append(parts, minio.CompletePart{PartNumber: i + 1, ETag: part.ETag})
@@ -165,7 +165,7 @@ func TestBadSignatureMovesNothing(t *testing.T) {
 	expect.OK(t, r.put(r.register([]byte("data"))))
 	r.signer.secret = "another"
 	into := r.register([]byte("mine"))
-	_, _, _, err := r.sdk.GetObject(s3rdma.WithBuffer(r.ctx, into), bucket, "key", minio.GetObjectOptions{})
+	_, _, _, err := r.sdk.GetObject(s3rdma.WithDestination(r.ctx, into), bucket, "key", minio.GetObjectOptions{})
 	if minio.ToErrorResponse(err).StatusCode != http.StatusForbidden || string(into.Bytes()) != "mine" {
 		t.Errorf("got %v, and the buffer holds %q", err, into.Bytes())
 	}
