@@ -32,16 +32,18 @@ type Batch struct {
 	mistake               error
 
 	// The peer's mu guards the rest.
-	state    batchState
-	err      error
-	index    int    // in the peer's batches
-	todo     []span // what is neither in flight nor done
-	flights  int
-	strikes  int               // for the failures since it last made progress
-	watchers []*sync.WaitGroup // told when no device touches its memory any more
-	then     func(error)       // takes the outcome of a batch that serves the peer
-	ended    reactor.Cond
-	done     chan struct{}
+	state       batchState
+	err         error
+	index       int    // in the peer's batches
+	todo        []span // what is neither in flight nor done
+	flights     int
+	strikes     int               // for the failures since it last made progress
+	lastOldLink uint32            // the peer's newest link when the batch began
+	unfenced    bool              // the peer has gone without confirming that its requests can no longer land
+	watchers    []*sync.WaitGroup // told when no device touches its memory any more
+	then        func(error)       // takes the outcome of a batch that serves the peer
+	ended       reactor.Cond
+	done        chan struct{}
 
 	queue      *batchQueue
 	prev, next *Batch
@@ -192,7 +194,7 @@ func (b *Batch) Reset() error {
 	}
 	clear(b.routes)
 	b.requests, b.routes, b.bytes, b.notifies = b.requests[:0], b.routes[:0], 0, false
-	b.absorbed, b.mistake, b.sealed, b.err = 0, nil, false, errNotSubmitted
+	b.absorbed, b.mistake, b.sealed, b.unfenced, b.err = 0, nil, false, false, errNotSubmitted
 	b.forgetRoute()
 	return nil
 }

@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -72,6 +73,7 @@ func (b *Batch) checkRoutes() error {
 func (b *Batch) start() {
 	p := b.peer
 	b.state, b.strikes, b.index, p.batches = moving, 0, len(p.batches), append(p.batches, b)
+	b.lastOldLink, b.unfenced = p.lastLink, false
 	if b.bytes > 0 {
 		b.todo = append(b.todo, span{bytes: b.bytes})
 	}
@@ -126,7 +128,8 @@ func (b *Batch) Done() <-chan struct{} {
 
 // Cancel stops the batch, and returns nil once no device touches its memory. That takes as long as the
 // requests in flight do. Wait then returns ErrCanceled, unless the batch has ended or sent its notification
-// first. If ctx ends, Cancel returns its error, and the batch still stops.
+// first. If ctx ends, Cancel returns its error, and the batch still stops. If the peer goes before it has
+// confirmed that nothing more can land in its memory, Cancel returns the batch's error. Local memory is free then too.
 func (b *Batch) Cancel(ctx context.Context) error {
 	p := b.peer
 	p.mu.Lock()
@@ -138,6 +141,9 @@ func (b *Batch) Cancel(ctx context.Context) error {
 		if err := b.ended.Park(ctx, nil, &p.mu); err != nil {
 			return err
 		}
+	}
+	if b.unfenced {
+		return b.err
 	}
 	return nil
 }
@@ -199,6 +205,9 @@ func (b *Batch) finish(err error) {
 	p.batches[last].index, p.batches[b.index] = b.index, p.batches[last]
 	p.batches = slices.Delete(p.batches, last, last+1)
 	b.state, b.err = idle, nil
+	if b.unfenced && !errors.Is(err, p.err) {
+		err = fmt.Errorf("%w, and its requests may still land at the peer: %w", err, p.err)
+	}
 	if b.then != nil {
 		b.then(err)
 	}

@@ -21,7 +21,7 @@ const (
 
 // write sends the outbox until the peer has ended.
 func (p *Peer) write() {
-	timeout := minTimeout // the peer's, once that is known
+	timeout := minTimeout // the shorter of the two sides', once the peer's is known
 	ticker := time.NewTicker(timeout / pingsPerTimeout)
 	defer ticker.Stop()
 	var frames []byte
@@ -30,18 +30,19 @@ func (p *Peer) write() {
 		case <-p.out.filled:
 		case <-ticker.C:
 			p.out.send(kindPing, nil)
-			p.checkPulls()
+			p.checkProgress()
 		case <-p.ctx.Done():
 			ended = true
 		}
-		if theirs := max(time.Duration(p.theirTimeout.Load()), minTimeout); theirs != timeout {
-			timeout = theirs
+		if shorter := max(min(time.Duration(p.theirTimeout.Load()), p.engine.config.Timeout), minTimeout); shorter != timeout {
+			timeout = shorter
 			ticker.Reset(timeout / pingsPerTimeout)
 		}
 		frames = p.out.swap(frames)
 		if len(frames) == 0 {
 			continue
 		}
+		_ = p.conn.SetWriteDeadline(time.Now().Add(p.engine.config.Timeout)) // Write reports a closed connection
 		if _, err := p.conn.Write(frames); err != nil {
 			// The reader may yet find receipts, and the peer's reason.
 			select {
@@ -166,4 +167,15 @@ func (p *Peer) handle(kind frameKind, call uint32, body []byte) error {
 	case kindGoodbye:
 	}
 	return protocolError("it sent a frame of the unknown kind %d", kind)
+}
+
+// checkProgress ends a peer that lives but answers no pull or no notification, since that would hold a batch for ever.
+func (p *Peer) checkProgress() {
+	limit := 4 * p.engine.config.Timeout // it may be trying its rails
+	p.mu.Lock()
+	stuck := p.openPulls > 0 && time.Since(p.lastProgress) > limit || p.unconfirmed.first != nil && time.Since(p.awaitingSince) > limit
+	p.mu.Unlock()
+	if stuck {
+		p.end(fault.Explain(ErrPeerGone, "the peer is gone: it has not taken a write or a notification for %v", limit))
+	}
 }

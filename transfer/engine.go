@@ -20,8 +20,6 @@ import (
 var verbs = bridge.Get[uverbs.Device, uverbs.PD, uverbs.CQ, uverbs.QP]()
 
 // An Engine holds a host's devices, its segments and its peers. One is enough for a process.
-//
-// Locks are taken in the order registering, mu, a Peer's mu, and a Peer's outbox.
 type Engine struct {
 	config  Config
 	ports   []*port
@@ -33,6 +31,7 @@ type Engine struct {
 	watchers sync.WaitGroup
 	close    func() error
 
+	// Locks are taken in the order registering, mu, a Peer's mu, and a Peer's outbox.
 	// registering is shared by those who add or remove a segment, and exclusive while a port gains or loses its device.
 	registering sync.RWMutex
 	// reopenings counts the times that a port's keys have changed.

@@ -7,7 +7,7 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// Errors of this package match one of these under errors.Is, or one of package uverbs.
+// Errors of this package match one of these under errors.Is, or one of package uverbs, where that applies.
 var (
 	// ErrPeerGone means that the peer has closed, died, or stopped answering. Dial it again.
 	ErrPeerGone = errors.New("the peer is gone")

@@ -296,3 +296,44 @@ func isClosed(c <-chan struct{}) bool {
 		return false
 	}
 }
+
+func TestABatchOutlivesManyRailsThatDiedUnnoticed(t *testing.T) {
+	t.Parallel()
+	const ports = 14
+	bed := newBed(t, ordered)
+	r := &rig{bed: bed, a: bed.newHost(ports, smallWindow), b: bed.newHost(ports, smallWindow)}
+	r.near, r.far, r.peer = bed.alloc(r.a, "", 1), bed.alloc(r.b, "far", 1), bed.dial(r.a, r.b)
+	r.remote = bed.open(r.peer, "far")
+	awaitRails(t, r.peer, ports)
+	var cut []string
+	for port := range ports - 1 {
+		bed.cut(r.a, port, r.b)
+		cut = append(cut, r.a.devices[port].Name())
+	}
+	expect.OK(t, r.near.Prefer(cut...)) // so the one request meets each of them in turn
+	r.complete(r.writeAll())
+}
+
+func TestCancelSaysIfThePeerCouldNotConfirm(t *testing.T) {
+	inProcess(t, func(t *bed) {
+		r := t.newRig(1<<20, patient(smallWindow))
+		b := r.writeAll()
+		r.stall()
+		expect.OK(t, b.Submit())
+		expired, cancel := context.WithCancel(t.ctx)
+		cancel()
+		expect.Error(t, b.Cancel(expired), context.Canceled)
+		expect.OK(t, r.peer.Conn().Close())
+		expect.Error(t, b.Cancel(t.ctx), transfer.ErrPeerGone, "canceled", "may still land")
+	})
+}
+
+func TestRegisterNeedsADevice(t *testing.T) {
+	bed := newBed(t, ordered)
+	h := bed.newHost(1, smallWindow)
+	bed.fabric.Unplug(h.devices[0])
+	testbed.Await(t, "Register to fail", func() bool {
+		_, err := h.Register("", make([]byte, 1), 0)
+		return errors.Is(err, uverbs.ErrDeviceLost)
+	})
+}

@@ -40,6 +40,7 @@ type flight struct {
 	span     span
 	requests int // 0 while the flight is free
 	pending  int // completions
+	strikes  int // its batch's, when it was posted
 	failed   bool
 }
 
@@ -91,6 +92,9 @@ func (l *link) launch(b *Batch, s span, count int) {
 	f := &l.flights[l.free[len(l.free)-1]]
 	l.free = l.free[:len(l.free)-1]
 	*f = flight{batch: b, span: s, requests: count, pending: 1}
+	if b != nil {
+		f.strikes = b.strikes
+	}
 	l.flying++
 	l.peer.flights++
 	l.requests += count
@@ -196,10 +200,10 @@ func (l *link) blame(f *flight, c *work.Completion) {
 	}
 	l.fail(cause)
 	switch {
-	case f.batch == nil:
+	case f.batch == nil, f.strikes != f.batch.strikes: // flights that fail together are one try
 	case c.Status == work.StatusRemoteAccess || c.Status == work.StatusRemoteInvalid || c.Status == work.StatusRemoteOperation:
 		l.strike(f.batch, strikesForRefusal, fmt.Errorf("%w: %w", ErrRefused, cause))
-	case !l.worked:
+	case !l.worked && l.id > f.batch.lastOldLink: // an older one may have died unnoticed
 		l.strike(f.batch, 1, cause)
 	}
 }

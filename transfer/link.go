@@ -207,8 +207,10 @@ func (l *link) retire() {
 	if err := l.stop(); err != nil && l.adapter.ctx.Err() == nil {
 		p.engine.config.Logger.Warn("transfer cannot close a queue pair", "rail", l.rail.String(), "error", err)
 	}
+	fenced := true
 	if l.accepted {
 		if err := p.call(kindRelease, &releaseMessage{link: l.id, idle: !l.hasData()}, nil); err != nil {
+			fenced = false
 			p.end(fault.Explain(ErrPeerGone, "the peer is gone: it could not stop a failed rail: %v", err))
 		}
 	}
@@ -220,6 +222,7 @@ func (l *link) retire() {
 	for index := range l.flights {
 		if l.flights[index].requests > 0 {
 			if f := l.remove(index); f.batch != nil {
+				f.batch.unfenced = f.batch.unfenced || !fenced
 				f.batch.redo(f.span)
 			}
 		}

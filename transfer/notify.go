@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"time"
 )
 
 // MaxNotification is the most bytes in a notification.
@@ -83,12 +84,16 @@ func (p *Peer) sendReceipt() {
 type notifier struct {
 	unsent, unconfirmed        batchQueue
 	sent, confirmed, collected uint64
+	awaitingSince              time.Time // the oldest receipt
 }
 
 func (p *Peer) sendNotifications() {
 	for p.unsent.first != nil && p.sent-p.collected < notificationWindow {
 		b := p.unsent.first
 		b.leaveQueue()
+		if p.unconfirmed.first == nil {
+			p.awaitingSince = time.Now()
+		}
 		p.unconfirmed.push(b)
 		b.state = confirming
 		p.sent++
@@ -108,6 +113,7 @@ func (p *Peer) takeReceipt(body []byte) error {
 	}
 	for p.collected = collected; p.confirmed < delivered; p.confirmed++ {
 		p.unconfirmed.first.finish(nil)
+		p.awaitingSince = time.Now()
 	}
 	p.sendNotifications()
 	return nil

@@ -76,7 +76,8 @@ func (p *Peer) Err() error {
 	return p.err
 }
 
-// Close fails the batches in both directions, and waits for Done.
+// Close fails the batches in both directions, and waits for Done. This side's writes may still land until
+// the peer has heard of it, so Cancel batches first where that matters. From Config.Authorize, call it with go.
 func (p *Peer) Close() error {
 	p.end(fault.Explain(fault.ErrClosed, "the peer was closed"))
 	<-p.done
@@ -109,7 +110,7 @@ func (p *Peer) run() {
 	var writer sync.WaitGroup
 	writer.Go(p.write)
 	p.end(p.read())
-	p.closeErr = p.cutInbound(p.leftIdle)
+	p.closeErr = p.cutInbound(p.leftIdle, nil)
 	writer.Wait()
 	hangUp()
 

@@ -55,6 +55,7 @@ func (p *Peer) pull(b *Batch) {
 	p.ask(kindPull, &m, func(_ []byte, err error) {
 		p.openPulls--
 		p.lastProgress = time.Now()
+		b.unfenced = b.unfenced || err != nil && p.err != nil
 		if err != nil && p.engine.reopenings.Load() != reopenings {
 			b.redo(taken) // the peer may have had old keys
 		} else {
@@ -63,17 +64,6 @@ func (p *Peer) pull(b *Batch) {
 		}
 		p.pump()
 	})
-}
-
-// checkPulls ends a peer that lives but answers no pull, since that would hold local memory for ever.
-func (p *Peer) checkPulls() {
-	limit := 4 * p.engine.config.Timeout // it may be trying its rails
-	p.mu.Lock()
-	stuck := p.openPulls > 0 && time.Since(p.lastProgress) > limit
-	p.mu.Unlock()
-	if stuck {
-		p.end(fault.Explain(ErrPeerGone, "the peer is gone: it has not read the data of a write for %v", limit))
-	}
 }
 
 func (p *Peer) takePull(call uint32, body []byte) error {

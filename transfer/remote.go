@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 
@@ -79,7 +80,9 @@ type Remote struct {
 // Slice returns bytes from to to-1 of the segment. Bad bounds are reported by the Submit of a batch that uses them.
 func (r *RemoteSegment) Slice(from, to int) Remote { return Remote{r, from, to} }
 
-// takeKeys takes a segment's new keys. None at all revoke it, without a call.
+var errCut = errors.New("the peer has cut it in order to close a segment")
+
+// takeKeys takes a segment's new keys. None at all say that the peer has cut every link in order to close it.
 func (p *Peer) takeKeys(body []byte) error {
 	var m keysMessage
 	if err := decode(body, &m); err != nil {
@@ -90,6 +93,9 @@ func (p *Peer) takeKeys(body []byte) error {
 	switch r := p.opened[m.segment]; {
 	case len(m.ports) == 0:
 		p.revoke(m.segment)
+		for len(p.up) > 0 {
+			p.up[0].fail(errCut)
+		}
 	case r != nil:
 		return r.update(&m)
 	}

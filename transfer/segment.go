@@ -124,23 +124,29 @@ func (e *Engine) add(s *Segment) (*Segment, error) {
 
 func (s *Segment) registerEverywhere() error {
 	switch {
+	case s.engine.ctx.Err() != nil:
+		return errEngineClosed
 	case s.size <= 0:
 		return fault.Invalid("it has %d bytes, and needs at least one", s.size)
 	case len(s.name) > maxName:
 		return fault.Exceeded("name", len(s.name), maxName, "its name has %d bytes, and the limit is %d", len(s.name), maxName)
 	}
+	lost := fault.Explain(uverbs.ErrDeviceLost, "the engine has lost all its devices; try again when one is back")
 	for i, p := range s.engine.ports {
 		a := p.adapter.Load()
 		if a == nil {
 			continue
 		}
 		r, err := a.register(s)
-		if _, lost := a.device.Attr(); err != nil && lost == nil {
+		if _, gone := a.device.Attr(); err != nil && gone == nil {
 			return err
+		}
+		if err == nil {
+			lost = nil
 		}
 		s.registrations[i].Store(r) // a port that is losing its device registers the segment when that is back
 	}
-	return nil
+	return lost
 }
 
 func (e *Engine) list(s *Segment) error {
@@ -206,8 +212,7 @@ func (s *Segment) withdraw() error {
 	for i, p := range holders {
 		users.Go(func() {
 			if p.callWithin(ctx, p.revoking, kindRevoke, &revokeMessage{s.id}, nil) != nil {
-				p.out.send(kindKeys, &keysMessage{segment: s.id, size: uint64(s.size)})
-				errs[i] = p.cutInbound(false)
+				errs[i] = p.cutInbound(false, s)
 			}
 		})
 	}

@@ -147,13 +147,17 @@ func (p *Peer) release(m *releaseMessage) error {
 	return in.close(m.idle)
 }
 
-// cutInbound stops all of the peer's requests. If it lives, it connects again.
-func (p *Peer) cutInbound(idle bool) error {
+// cutInbound stops all of the peer's requests. If it lives, it connects again. revoked, unless it is nil,
+// is the reason, of which the peer hears after every link that is cut and ahead of every new one.
+func (p *Peer) cutInbound(idle bool, revoked *Segment) error {
 	p.closingInbound.Lock()
 	defer p.closingInbound.Unlock()
 	p.mu.Lock()
 	all := p.inbound
 	p.inbound = map[uint32]*inbound{}
+	if revoked != nil {
+		p.out.send(kindKeys, &keysMessage{segment: revoked.id, size: uint64(revoked.size)})
+	}
 	p.mu.Unlock()
 	var errs []error
 	for _, in := range all {

@@ -8,6 +8,7 @@ import (
 	"log"
 	"math/rand/v2"
 	"net"
+	"time"
 
 	"github.com/pureverbs/pureverbs/transfer"
 )
@@ -37,6 +38,8 @@ func prefill(ctx context.Context, config transfer.Config, listener net.Listener)
 }
 
 func answer(ctx context.Context, cache *transfer.Segment, asked transfer.Notification) error {
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Second) // so that one decoder cannot stop the others for good
+	defer cancel()
 	var r request
 	if err := json.Unmarshal(asked.Data, &r); err != nil || len(r.Pages) > poolPages {
 		return fmt.Errorf("its request is malformed, or for more than %d pages", poolPages)
