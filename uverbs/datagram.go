@@ -74,7 +74,8 @@ func (d *Datagram) readHeader(header [DatagramHeaderSize]byte) {
 	first := binary.BigEndian.Uint32(header[:])
 	d.Path.TrafficClass, d.Path.FlowLabel, d.Path.HopLimit = uint8(first>>20), first&maxFlowLabel, header[7]
 	d.From.GID, d.To = gidAddr([16]byte(header[8:])), gidAddr([16]byte(header[24:]))
-	if d.gidType = GIDRoCEv1; header[6] == protocolUDP {
+	d.gidType = GIDRoCEv1
+	if header[6] == protocolUDP {
 		d.gidType = GIDRoCEv2
 	}
 }

@@ -50,7 +50,8 @@ func (r *selfReader) timeRead(ctx context.Context) (time.Duration, error) {
 	_, err := r.qp.PostSend(r.read)
 	for polls := 1; err == nil; polls++ {
 		var n int
-		if n, err = r.cq.Poll(done[:]); n > 0 {
+		n, err = r.cq.Poll(done[:])
+		if n > 0 {
 			return time.Since(start), cmp.Or(done[0].Err(), context.Cause(ctx))
 		}
 		if polls%pollsPerLook == 0 && err == nil {

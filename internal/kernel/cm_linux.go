@@ -96,7 +96,8 @@ func (f *cmFile) track(command uint32, in, target []byte) {
 		f.count(request.ID, -1)
 	case abi.UCMCmdGetEvent:
 		var event abi.UCMEventResp
-		if copy(Bytes(&event), target); event.Event == abi.CMEventConnectRequest {
+		copy(Bytes(&event), target)
+		if event.Event == abi.CMEventConnectRequest {
 			f.count(event.ID, 1)
 			f.gather(event.ID)
 		}
@@ -106,7 +107,8 @@ func (f *cmFile) track(command uint32, in, target []byte) {
 func (f *cmFile) count(id uint32, change int) {
 	f.idsMu.Lock()
 	defer f.idsMu.Unlock()
-	if f.ids[id] += change; f.ids[id] == 0 {
+	f.ids[id] += change
+	if f.ids[id] == 0 {
 		delete(f.ids, id)
 	}
 }

@@ -59,7 +59,8 @@ func (h host) Devices() ([]Device, error) {
 		}
 		// Only opening shows what device cgroups and security modules allow.
 		var fd int
-		if fd, dev.Node, dev.Err = h.openNode(*dev); dev.Err == nil {
+		fd, dev.Node, dev.Err = h.openNode(*dev)
+		if dev.Err == nil {
 			_ = unix.Close(fd) // nothing was written
 		}
 	}

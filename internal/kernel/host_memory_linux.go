@@ -36,7 +36,8 @@ func (host) AdviseHugePages(b []byte) {
 	// madvise takes whole pages, and the partial ones belong to others too.
 	page := os.Getpagesize()
 	b = b[min(int(-Address(b)%uint64(page)), len(b)):]
-	if b = b[:len(b)-len(b)%page]; len(b) > 0 {
+	b = b[:len(b)-len(b)%page]
+	if len(b) > 0 {
 		_ = unix.Madvise(b, unix.MADV_HUGEPAGE) // fails where the kernel has no huge pages
 	}
 }

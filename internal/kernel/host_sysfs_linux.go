@@ -101,7 +101,8 @@ func sysfsDevices() ([]Device, error) {
 			continue // it has just gone
 		}
 		dev := Device{Index: -1, Name: name, GUID: guid, Firmware: readText(sysDevices, name, "fw_ver"), Ports: sysfsPorts(name)}
-		if dev.Number = readNumber(filepath.Join(sysNodes, nodeOf[name])); dev.Number != 0 {
+		dev.Number = readNumber(filepath.Join(sysNodes, nodeOf[name]))
+		if dev.Number != 0 {
 			dev.Node = filepath.Join(nodeDir, nodeOf[name])
 			dev.DriverABI, _ = strconv.Atoi(readText(sysNodes, nodeOf[name], "abi_version")) // providers refuse 0
 		}

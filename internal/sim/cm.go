@@ -237,7 +237,8 @@ func (id *cmID) destroy() {
 		request.destroy()
 	}
 	m, port := &id.file.device.cm, id.local.Port
-	if m.bound[port] = slices.DeleteFunc(m.bound[port], func(other *cmID) bool { return other == id }); len(m.bound[port]) == 0 {
+	m.bound[port] = slices.DeleteFunc(m.bound[port], func(other *cmID) bool { return other == id })
+	if len(m.bound[port]) == 0 {
 		delete(m.bound, port)
 	}
 	delete(m.ids, id.number)

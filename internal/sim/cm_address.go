@@ -52,7 +52,8 @@ func (id *cmID) bind(local kernel.SockAddr) error {
 		return syscall.ENODEV
 	}
 	if local.Port == 0 {
-		if local.Port = d.cm.freePort(); local.Port == 0 {
+		local.Port = d.cm.freePort()
+		if local.Port == 0 {
 			return syscall.EADDRNOTAVAIL
 		}
 	}
@@ -74,7 +75,8 @@ func (id *cmID) bind(local kernel.SockAddr) error {
 // freePort returns 0 if there is none.
 func (m *manager) freePort() uint16 {
 	for range lastFreePort - firstFreePort + 1 {
-		if m.lastPort++; m.lastPort < firstFreePort || m.lastPort > lastFreePort {
+		m.lastPort++
+		if m.lastPort < firstFreePort || m.lastPort > lastFreePort {
 			m.lastPort = firstFreePort
 		}
 		if len(m.bound[m.lastPort]) == 0 {

@@ -62,7 +62,8 @@ type cmMessage struct {
 }
 
 func (id *cmID) enter(state cmState) {
-	if id.state = state; id.pending != nil {
+	id.state = state
+	if id.pending != nil {
 		id.pending.timer.Stop()
 		id.pending = nil
 	}
@@ -86,7 +87,8 @@ func (id *cmID) send(state cmState, failure uint32, deliver func() bool) {
 	m.timer = time.AfterFunc(cmTimeout, func() {
 		fabric.mu.Lock()
 		defer fabric.mu.Unlock()
-		switch retries++; {
+		retries++
+		switch {
 		case id.pending != m:
 		case retries > cmRetries:
 			id.enter(cmOver)
@@ -222,7 +224,8 @@ func (id *cmID) disconnect() error {
 			return true
 		})
 	case id.state == cmDisconnectReceived:
-		if id.enter(cmOver); id.reachesPeer() {
+		id.enter(cmOver)
+		if id.reachesPeer() {
 			id.peer.disconnected(cmOver)
 		}
 	}

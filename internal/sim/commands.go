@@ -56,7 +56,8 @@ func (f *file) run(c *kernel.Command) error {
 	}
 	switch {
 	case run == nil:
-		if run = destroyCommands[c.ID]; run == nil {
+		run = destroyCommands[c.ID]
+		if run == nil {
 			return syscall.EOPNOTSUPP
 		}
 	case f.device.unplugged:

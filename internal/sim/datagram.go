@@ -42,7 +42,8 @@ func (f *file) detach(in abi.DetachMcast) error {
 func (q *queuePair) leave(group netip.Addr) {
 	groups := q.device.groups
 	q.groups = slices.DeleteFunc(q.groups, func(g netip.Addr) bool { return g == group })
-	if groups[group] = slices.DeleteFunc(groups[group], func(m *queuePair) bool { return m == q }); len(groups[group]) == 0 {
+	groups[group] = slices.DeleteFunc(groups[group], func(m *queuePair) bool { return m == q })
+	if len(groups[group]) == 0 {
 		delete(groups, group)
 	}
 }

@@ -17,7 +17,8 @@ func (b *buffers) write(p []byte) {
 	for len(p) > 0 {
 		first := &(*b)[0]
 		n := copy(*first, p)
-		if p, *first = p[n:], (*first)[n:]; len(*first) == 0 {
+		p, *first = p[n:], (*first)[n:]
+		if len(*first) == 0 {
 			*b = (*b)[1:]
 		}
 	}

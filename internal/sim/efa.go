@@ -149,7 +149,8 @@ func (f *file) createEFAAH(in abi.CreateAH, c *kernel.Command) (resp abi.CreateA
 		return resp, syscall.EINVAL
 	}
 	var ok bool
-	if r.number, ok = f.device.routes.add(r); !ok {
+	r.number, ok = f.device.routes.add(r)
+	if !ok {
 		return resp, syscall.ENOMEM
 	}
 	r.domain.children++

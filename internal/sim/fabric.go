@@ -92,7 +92,8 @@ func (f *Fabric) setCut(a, b netip.Addr, cut bool) error {
 	defer f.mu.Unlock()
 	var ends [2]*Device
 	for i, addr := range [...]netip.Addr{a, b} {
-		if ends[i] = f.find(addr); ends[i] == nil {
+		ends[i] = f.find(addr)
+		if ends[i] == nil {
 			return fmt.Errorf("no device of the fabric has the address %v", addr)
 		}
 	}

@@ -77,7 +77,8 @@ func (p *pool[T]) add(item *T) (uint32, bool) {
 	}
 	for uint32(len(p.items)) <= p.last-p.first {
 		number := p.next
-		if p.next++; p.next > p.last {
+		p.next++
+		if p.next > p.last {
 			p.next = p.first
 		}
 		if p.items[number] == nil {

@@ -22,7 +22,8 @@ func (d *Device) Route(peer netip.Addr, confinedTo int) (kernel.Route, error) {
 // sourceFor returns the address from which peer is reached, or none.
 func (d *Device) sourceFor(peer netip.Addr) netip.Addr {
 	linkLocal, own := d.gids[0], d.gids[1]
-	switch peer = plain(peer); {
+	peer = plain(peer)
+	switch {
 	case !peer.IsMulticast() && d.fabric.find(peer) == nil, peer.Is4() && !own.Is4():
 		return netip.Addr{}
 	case peer.Is4(), peer == own, own.Is6() && !peer.IsLinkLocalUnicast():

@@ -47,7 +47,8 @@ func (f *file) createQP(in abi.CreateQP, c *kernel.Command) (resp abi.CreateQPRe
 		sendCQ: lookup[*completionQueue](f, in.SendCQHandle), recvCQ: lookup[*completionQueue](f, in.RecvCQHandle),
 	}
 	if in.IsSRQ != 0 {
-		if q.shared = lookup[*sharedQueue](f, in.SRQHandle); q.shared == nil {
+		q.shared = lookup[*sharedQueue](f, in.SRQHandle)
+		if q.shared == nil {
 			return resp, syscall.EINVAL
 		}
 		in.MaxRecvWR, in.MaxRecvSGE = 0, 0
@@ -60,7 +61,8 @@ func (f *file) createQP(in abi.CreateQP, c *kernel.Command) (resp abi.CreateQPRe
 		return resp, syscall.EINVAL
 	}
 	var ok bool
-	if q.number, ok = f.device.qps.add(q); !ok {
+	q.number, ok = f.device.qps.add(q)
+	if !ok {
 		return resp, syscall.ENOMEM
 	}
 	q.adjustParents(1)

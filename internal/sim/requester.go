@@ -141,7 +141,8 @@ func (q *queuePair) execute() status {
 		return statusIf(q.device.invalidate(*wr.InvalidateRKey()), abi.WCStatusLocQPOpErr)
 	case !m.carries:
 	case wr.SendFlags&abi.SendInline != 0 || wr.Opcode == abi.WRAtomicWrite:
-		if ok = m.length <= q.caps.MaxInlineData; ok {
+		ok = m.length <= q.caps.MaxInlineData
+		if ok {
 			fabric.local[0] = payload[:m.length]
 			m.data = fabric.local[:1]
 		}

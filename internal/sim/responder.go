@@ -31,7 +31,8 @@ func (q *queuePair) respond(m *message, senderMTU uint32) status {
 	// A transfer of nothing needs no key.
 	if m.length > 0 || m.wr.Opcode == abi.WRFlush {
 		var ok bool
-		if target, ok = q.remoteMemory(m.remoteKey(), access, m.iova, uint64(m.length)); !ok {
+		target, ok = q.remoteMemory(m.remoteKey(), access, m.iova, uint64(m.length))
+		if !ok {
 			if m.consumes && !keyFirst && q.transport == abi.QPTRC {
 				q.completeRecv(abi.WC{Status: abi.WCStatusRemAccessErr}, m)
 			}

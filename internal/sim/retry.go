@@ -27,7 +27,8 @@ const (
 
 // rnrDelay decodes an RNR timer: 1, 2, 3, 4, 6, 8, 12 units and so on, with 0 after 31.
 func rnrDelay(code uint8) time.Duration {
-	switch code %= 32; code {
+	code %= 32
+	switch code {
 	case 0:
 		code = 32
 	case 1:

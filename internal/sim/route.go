@@ -55,7 +55,8 @@ func (f *file) createAH(in abi.CreateAH, c *kernel.Command) (resp abi.CreateAHRe
 		return resp, err
 	}
 	var ok bool
-	if r.number, ok = f.device.routes.add(&r); !ok {
+	r.number, ok = f.device.routes.add(&r)
+	if !ok {
 		return resp, syscall.ENOMEM
 	}
 	pd.children++

@@ -33,7 +33,8 @@ func BorrowDevice(name string, open func() (*uverbs.Device, error)) (*uverbs.Dev
 			return nil, nil, err
 		}
 		name = device.Name()
-		if shared = liveDevice(name); shared == nil {
+		shared = liveDevice(name)
+		if shared == nil {
 			shared = &sharedDevice{device: device}
 			opened.byName[name] = shared
 		} else if err := device.Close(); err != nil {

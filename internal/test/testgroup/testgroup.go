@@ -71,7 +71,8 @@ func Each[Member any](t testing.TB, members []Member, run func(Member) error) {
 			}
 		})
 	}
-	if calls.Wait(); failed.Load() {
+	calls.Wait()
+	if failed.Load() {
 		t.FailNow()
 	}
 }

@@ -48,7 +48,8 @@ type traffic struct {
 type cursor struct{ at, stride, last int }
 
 func (c *cursor) advance() {
-	if c.at += c.stride; c.at > c.last {
+	c.at += c.stride
+	if c.at > c.last {
 		c.at = 0
 	}
 }
@@ -136,7 +137,8 @@ func (s *session) loadReceives(l *lane, id uint64, size int) error {
 // aim points r at the next place in both ends' buffers.
 func (l *lane) aim(r *work.Send) {
 	at := l.out.at
-	if r.Remote.Addr = l.remote.VAddr + uint64(at); len(r.Local) > 0 {
+	r.Remote.Addr = l.remote.VAddr + uint64(at)
+	if len(r.Local) > 0 {
 		r.Local[0].Addr = l.outAddr + uint64(at)
 	} else {
 		r.Inline = l.outBytes[at:][:len(r.Inline)]
@@ -154,7 +156,8 @@ func (l *lane) post() error {
 	r := &l.list[0]
 	l.posted++
 	l.unsignaled++
-	if r.Flags = work.Unsignaled; l.unsignaled == l.moderation || l.posted == l.quota {
+	r.Flags = work.Unsignaled
+	if l.unsignaled == l.moderation || l.posted == l.quota {
 		r.Flags, l.unsignaled = 0, 0
 	}
 	_, err := l.qp.PostSend(l.list...)

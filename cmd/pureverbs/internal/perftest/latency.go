@@ -37,7 +37,8 @@ func (r *latencyRound) run() error {
 			return err
 		}
 		// The first exchange includes the wait for the peer to start.
-		if r.count++; r.phase == waiting {
+		r.count++
+		if r.phase == waiting {
 			r.begin()
 		}
 	}

@@ -90,7 +90,8 @@ func parseAddress(record []byte, withGID bool) (Address, error) {
 		}
 		a.GID = netip.AddrFrom16(gid).Unmap()
 	}
-	if next(32); malformed {
+	next(32)
+	if malformed {
 		return Address{}, fmt.Errorf("the peer sent %.40q where the address of a queue pair belongs; %s", text, sameFlags)
 	}
 	return a, nil

@@ -150,7 +150,8 @@ func (h *handshake) readRecord() (uverbs.Endpoint, error) {
 	var record [recordSize]byte
 	for have := 0; have < recordSize; {
 		n, err := h.conn.Read(record[have:])
-		if have += n; err != nil {
+		have += n
+		if err != nil {
 			return uverbs.Endpoint{}, h.explain("read the peer's address", err)
 		}
 		if err := checkRecordStart(record[:have]); err != nil {

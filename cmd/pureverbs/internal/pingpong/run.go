@@ -58,7 +58,8 @@ func (s *side) exchange(ctx context.Context) error {
 		for i := range n {
 			c := &completions[i]
 			l := s.byQPN[c.QPN]
-			switch err = c.Err(); {
+			err = c.Err()
+			switch {
 			case err != nil:
 				return fmt.Errorf("%w; check that the peer still runs, with %s", err, sameSettings)
 			case c.Op.IsRecv():
