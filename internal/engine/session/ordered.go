@@ -21,7 +21,7 @@ func unorderedError(name string) error {
 // checkHostOrdered refuses a host that has only unordered devices, unless the config names its device.
 // The connection manager does not see those, so it would listen in vain, or report that there is no device.
 func (c Config) checkHostOrdered() error {
-	if c.device() != nil {
+	if c.Domain != nil || c.Device != nil {
 		return nil
 	}
 	listed, _ := uverbs.Devices() // whoever needs a device reports why there is none
