@@ -10,7 +10,7 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// A greeting is what a Sender and a Receiver say of themselves. docs/socket.md has its two encodings.
+// A greeting is what a Sender and a Receiver say of themselves. docs/wire.md has its two encodings.
 type greeting struct {
 	userData []byte
 	limit    int // the largest message that it takes

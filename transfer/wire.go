@@ -11,7 +11,7 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// docs/transfer-protocol.md describes this protocol.
+// docs/wire.md describes this protocol.
 
 // Each side begins with the magic and the range of versions that it speaks.
 const (

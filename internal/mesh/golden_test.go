@@ -19,7 +19,7 @@ import (
 
 // Released programs speak the bytes in this file: they must never change.
 
-// A puppet is member 1 of two. It knows only what docs/group.md says.
+// A puppet is member 1 of two. It knows only what docs/wire.md says.
 type puppet struct {
 	t           *testing.T
 	ctx         context.Context

@@ -4,7 +4,7 @@
 // Each pair of members has the same number of lanes, which are connections of the
 // engine. Lane 0 also carries the control messages, so the layers above use lanes
 // for reads, writes and atomics only, and never close one or give it a Handler. A
-// lane that fails takes its member with it. docs/group.md has the protocol.
+// lane that fails takes its member with it. docs/wire.md has the protocol.
 package mesh
 
 import (

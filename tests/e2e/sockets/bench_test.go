@@ -132,7 +132,7 @@ func runRstreamWithoutSpinning(b *testing.B, node *testbed.Node, l load) float64
 }
 
 // BenchmarkStreams reports the median microseconds for each transfer, between two processes
-// on one device. rsockets counts with the better of its ways to wait. docs/socket.md has the command.
+// on one device. rsockets counts with the better of its ways to wait. docs/performance.md has the method.
 func BenchmarkStreams(b *testing.B) {
 	if !testbed.Guest() || runtime.NumCPU() > 1 {
 		// With more CPUs rsockets would do better by busy polling, which on one takes a time slice for each transfer.
