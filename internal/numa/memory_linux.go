@@ -45,6 +45,8 @@ func Place(pages []byte, node int) error {
 	} else if err != nil {
 		return fmt.Errorf("take memory from NUMA node %d: %w: a sandbox must allow mbind", node, err)
 	}
+	// The kernel cannot move a part of a huge page of which another part is pinned, but it can drop that part.
+	_ = unix.Madvise(pages, unix.MADV_DONTNEED) // which it refuses for locked pages, and those have been moved if they can be
 	for at := 0; at < len(pages); at += os.Getpagesize() {
 		pages[at] = 0
 	}
