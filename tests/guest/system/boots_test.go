@@ -49,21 +49,34 @@ var (
 	largeRegionRun = packageFlags{"./tests/faults": {"-run=4GiB", "-large-region"}}
 )
 
-// boots lists the guests. To fit its time, CI runs everything at full length only in rxe-6.12.
+// These choose what fits CI's time. The stage "exhaustive" runs the rest.
+const (
+	// slowTests take seconds each under emulation, mostly in the kernel, and have quicker kin.
+	slowTests = "(Reregister|StaleWindow|SharedReceiveQueue|DatagramLimits|EveryTransition)/sysfs|ResizeKeeps|MembersFileMistakes|DoctorOnAMacvlan|RpingServerTells"
+	// slowOnTheModel also leaves out what tests only the model, or has run on rxe.
+	slowOnTheModel = slowTests + "|PodSends|Pingpong|PairsOver|ReloadUnderTraffic|EveryTestAgainstStock|CutLink|KilledPeer|Stalled|SlowReaders|Thousands"
+	// ringTests are those that a variant of the model can affect most.
+	ringTests = "^Test(Operations|LargeTransfers|ScatterGather|Inline|Unsignaled|Fence|Drain|DCOperations|BadRemoteKey|CloseRacesWithPost|" +
+		"SameAsLibmlx5|BlueFlame|ErrorCompletions|TransfersAgainstC|AtomicsAgainstC)"
+	clusterSample = "^Test(BedHas|ManagementNames|CastAmong|FirstDevices|Names|Wildcard|ListenerOnOne|AutoStays|EveryQueuePair|VLAN|DoctorTakesNames|" +
+		"CommandRping|ReadsBesideSends|TransferStops|TransferOutlasts|TransferCommand)"
+)
+
+// boots lists the guests.
 // The mlx5 guests come first, as they leave a core free to build the programs of the others.
 var boots = []boot{
 	{
 		name:   "mlx5-6.1-no-blueflame",
 		config: guest.Config{Kernel: "6.1", Device: "mlx5", Model: connectx.Options{NoBlueFlame: true, UAR4K: true}},
-		short:  true, only: providerPackages, filter: []string{"-skip=(?i)pingpong"}, except: []string{"./link"},
+		short:  true, only: providerPackages, filter: []string{"-run=" + ringTests}, except: []string{"./link"},
 	},
 	{
 		name:   "mlx5-6.12-delay",
 		config: guest.Config{Kernel: "6.12", Device: "mlx5", Model: connectx.Options{Delay: true}},
-		short:  true, only: providerPackages, filter: []string{"-skip=(?i)pingpong"}, except: []string{"./link", "./tests/interop/stock"},
+		short:  true, only: providerPackages, filter: []string{"-run=" + ringTests}, except: []string{"./link", "./tests/interop/stock"},
 	},
 	{
-		name: "mlx5-6.12", config: guest.Config{Kernel: "6.12", Device: "mlx5"}, short: true, except: []string{"./link"},
+		name: "mlx5-6.12", config: guest.Config{Kernel: "6.12", Device: "mlx5"}, short: true, filter: []string{"-skip=" + slowOnTheModel}, except: []string{"./link"},
 		only: slices.Concat(everyLayer, []string{"./tests/conformance/mlx5", "./tests/interop/stock", "./tests/interop/perftest", "./provider/mlx5/mlx5dv", "./s3rdma", "./tests/interop/s3"}),
 	},
 	{
@@ -82,7 +95,7 @@ var boots = []boot{
 		config: guest.Config{Kernel: "6.12", Device: "mlx5", Model: connectx.Options{
 			Cards: 2, InfiniBand: &connectx.Subnet{PKeys: []uint16{0x7fff, 0x8001}, ServiceLevel: 3},
 		}},
-		short: true,
+		short: true, filter: []string{"-skip=" + slowTests},
 		fixed: packageFlags{
 			"./tests/e2e/infiniband": nil,
 			"./tests/conformance":    {"-run=^Test(Operations|Datagram|Multicast|Device|Endpoints|EveryTransition|ZeroConfigs|ConnectToItself|VanishedPeer|UnreliableConnection|DCOperations)"},
@@ -96,7 +109,7 @@ var boots = []boot{
 		fixed:  packageFlags{"./tests/bench": {"-run=TestCounts", "-rows=."}},
 	},
 	{
-		name: "efa-6.12", config: guest.Config{Device: "efa"}, short: true,
+		name: "efa-6.12", config: guest.Config{Device: "efa"}, short: true, filter: []string{"-skip=" + slowTests},
 		fixed: packageFlags{
 			"./tests/conformance": nil, "./tests/conformance/efa": nil, "./tests/e2e/efa": nil, "./tests/interop/perftest": {"-run=SRD"}, "./transfer": transferSample,
 		},
@@ -109,16 +122,16 @@ var boots = []boot{
 		name: "efa-6.12-counts", config: guest.Config{Device: "efa", CountInstructions: true},
 		fixed: packageFlags{"./tests/bench": {"-run=TestCounts", "-rows=^(read, 4 KiB|send, 64 B|UD send, 8 B inline);"}},
 	},
-	{name: "rxe-6.12", config: guest.Config{Kernel: "6.12", Device: "rxe", NUMA: true}},
+	{name: "rxe-6.12", config: guest.Config{Kernel: "6.12", Device: "rxe", NUMA: true}, short: true, filter: []string{"-skip=" + slowTests}},
 	{
-		name: "rxe-6.1", config: guest.Config{Kernel: "6.1", Device: "rxe"}, short: true,
-		only: slices.Concat(everyLayer, []string{"./internal/kernel", "./link", "./tests/e2e/examples"}),
+		name: "rxe-6.1", config: guest.Config{Kernel: "6.1", Device: "rxe"}, short: true, filter: []string{"-skip=" + slowTests},
+		only: []string{"./tests/conformance", "./tests/interop/cminterop", "./internal/kernel", "./link", "./socket", "./tests/e2e/examples"},
 	},
 	{
 		name: "rxe-6.12-race", config: guest.Config{Kernel: "6.12", Device: "rxe", Race: true},
 		short: true, only: []string{"./tests/conformance", "./qp"}, filter: []string{"-run=Race|Goroutine|Waiters|Close|Cancel"},
 	},
-	{name: "cluster", config: guest.Config{Kernel: "6.12,6.1", Hosts: 3, Rails: 2}, fixed: clusterRun},
+	{name: "cluster", config: guest.Config{Kernel: "6.12,6.1", Hosts: 3, Rails: 2}, fixed: clusterRun, filter: []string{"-run=" + clusterSample}},
 
 	{name: "rxe-newest", exhaustiveOnly: true, config: guest.Config{Kernel: "newest", Device: "rxe"}},
 	{name: "mlx5-newest", exhaustiveOnly: true, config: guest.Config{Kernel: "newest", Device: "mlx5"}, except: []string{"./link"}},

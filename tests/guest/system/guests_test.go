@@ -24,7 +24,7 @@ var (
 
 // selection returns the packages to run and the flags for all of them, and sets the flags for single ones.
 func (b *boot) selection(t *testing.T, root string) (packages, flags []string) {
-	flags = []string{"-timeout=5m", fmt.Sprint("-short=", b.short)}
+	flags = append([]string{"-timeout=5m", fmt.Sprint("-short=", b.short)}, b.filter...)
 	if *exhaustive {
 		flags = []string{"-timeout=1h"}
 	}
@@ -51,7 +51,7 @@ func (b *boot) selection(t *testing.T, root string) (packages, flags []string) {
 		b.config.PackageFlags = exhaustiveFlags
 		return packages, flags
 	}
-	return packages, append(flags, b.filter...)
+	return packages, flags
 }
 
 // run builds the guest's programs, calls built, and boots once turn is closed.
