@@ -143,7 +143,7 @@ func dropRoCE(t *testing.T, netdev string) {
 }
 
 // dialFirst has the second host dial a listener of the first, and returns its outcome. On the others it returns nil and nil.
-func dialFirst(t *testing.T, c *testbed.Cluster, listenHost, dialHost string, listening, dialing qp.Config) (conn *qp.Conn, err error) {
+func dialFirst(t *testing.T, c *testbed.Cluster, listenHost, dialHost string, listening qp.Config) (conn *qp.Conn, err error) {
 	t.Helper()
 	port := fmt.Sprint(sharedPorts(c, 1))
 	if c.Rank == 0 {
@@ -153,7 +153,7 @@ func dialFirst(t *testing.T, c *testbed.Cluster, listenHost, dialHost string, li
 	}
 	c.Barrier("listening")
 	if c.Rank == 1 {
-		if conn, err = qp.Dial(testbed.Context(t), net.JoinHostPort(dialHost, port), dialing); err == nil {
+		if conn, err = qp.Dial(testbed.Context(t), net.JoinHostPort(dialHost, port), qp.Config{}); err == nil {
 			t.Cleanup(func() { expect.OK(t, conn.Close()) })
 		}
 	}
@@ -166,7 +166,7 @@ func TestAPairThatCarriesNothingIsPassedOver(t *testing.T) {
 	if c.Rank == 0 {
 		dropRoCE(t, "rail0")
 	}
-	conn, err := dialFirst(t, c, c.Name(0), c.Name(0), qp.Config{}, qp.Config{})
+	conn, err := dialFirst(t, c, c.Name(0), c.Name(0), qp.Config{})
 	if c.Rank == 1 {
 		expect.OK(t, err)
 		from(t, "10.77.1.2")(conn.Info())
@@ -175,7 +175,7 @@ func TestAPairThatCarriesNothingIsPassedOver(t *testing.T) {
 	if c.Rank == 0 {
 		dropRoCE(t, "rail1")
 	}
-	_, err = dialFirst(t, c, c.Name(0), c.Name(0), qp.Config{}, qp.Config{})
+	_, err = dialFirst(t, c, c.Name(0), c.Name(0), qp.Config{})
 	if c.Rank == 1 && (err == nil || strings.Count(err.Error(), "no packet got through") != 2 || strings.Contains(err.Error(), "died")) {
 		t.Errorf("with both rails cut, got %v", err)
 	}
@@ -183,12 +183,12 @@ func TestAPairThatCarriesNothingIsPassedOver(t *testing.T) {
 
 func TestWildcardListenerMeetsOnlyIfAsked(t *testing.T) {
 	c := testbed.JoinCluster(t)
-	_, err := dialFirst(t, c, "", c.Name(0), qp.Config{}, qp.Config{})
+	_, err := dialFirst(t, c, "", c.Name(0), qp.Config{})
 	if c.Rank == 1 {
 		expect.Error(t, err, syscall.ECONNREFUSED, "MeetOverTCP")
 	}
 	for _, host := range []string{c.Name(0), c.RailName(0, 1)} {
-		_, err = dialFirst(t, c, "", host, qp.Config{MeetOverTCP: true}, qp.Config{})
+		_, err = dialFirst(t, c, "", host, qp.Config{MeetOverTCP: true})
 		expect.OK(t, err)
 	}
 }
@@ -198,7 +198,7 @@ func TestListenerOnOneDeviceSaysSo(t *testing.T) {
 	device, err := uverbs.Open("rxe0")
 	expect.OK(t, err)
 	t.Cleanup(func() { expect.OK(t, device.Close()) })
-	_, err = dialFirst(t, c, "", c.RailName(0, 1), qp.Config{Device: device}, qp.Config{})
+	_, err = dialFirst(t, c, "", c.RailName(0, 1), qp.Config{Device: device})
 	if c.Rank == 1 {
 		expect.Error(t, err, uverbs.ErrRejected, "limited to the device rxe0", "came through rxe1")
 	}
@@ -210,7 +210,7 @@ func TestOnlyOneManagementInterfaceHasRDMA(t *testing.T) {
 	if c.Rank == 1 {
 		testbed.Configure(t, "rdma link add rxe7 type rxe netdev mgmt", "rdma link del rxe7")
 	}
-	conn, err := dialFirst(t, c, c.Name(0), c.Name(0), qp.Config{}, qp.Config{})
+	conn, err := dialFirst(t, c, c.Name(0), c.Name(0), qp.Config{})
 	if c.Rank == 1 {
 		expect.OK(t, err)
 		from(t, "10.77.0.2")(conn.Info())

@@ -27,7 +27,7 @@ func TestNames(t *testing.T) {
 	t.Run("server on one of the addresses", func(t *testing.T) {
 		c := testbed.JoinCluster(t)
 		for _, server := range [][2]string{{"0.0.0.0", "dual0"}, {"10.77.0.1", "dual0"}, {"fd77::1", "dual0"}, {"10.76.0.1", "both0"}, {"10.77.0.1", "stale0"}} {
-			_, err := dialFirst(t, c, server[0], server[1], qp.Config{}, qp.Config{})
+			_, err := dialFirst(t, c, server[0], server[1], qp.Config{})
 			expect.OK(t, err)
 		}
 	})

@@ -103,7 +103,7 @@ func TestFabricRoutedByRulesOnTheSource(t *testing.T) {
 	visitFirst(t, c, c.Name(0), c.Name(0), layers.Settings{}, from(t, "10.88.1.1"))
 	formGroup(t, c, c.Name, group.Config{}, "rxe0")
 	formGroup(t, c, func(rank int) string { return fmt.Sprintf("10.88.%d.1", rank) }, group.Config{}, "rxe0")
-	conn, err := dialFirst(t, c, "10.88.0.1", "10.88.0.1", qp.Config{}, qp.Config{})
+	conn, err := dialFirst(t, c, "10.88.0.1", "10.88.0.1", qp.Config{})
 	if c.Rank == 1 {
 		expect.OK(t, err)
 		from(t, "10.88.1.1")(conn.Info())

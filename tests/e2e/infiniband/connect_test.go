@@ -53,11 +53,11 @@ func wantPaths(t *testing.T, partition uint16, level uint8) {
 	}
 }
 
-func visit(t *testing.T, listenHost, dialHost string, server, client layers.Settings) {
+func visit(t *testing.T, listenHost string, server, client layers.Settings) {
 	t.Helper()
 	port := layers.Ports(layers.ServerPorts)
 	wait := layers.Serve(t, listenHost, port, server)
-	layers.Visit(t, dialHost, port, client)
+	layers.Visit(t, "localhost", port, client)
 	wait()
 }
 
@@ -83,11 +83,11 @@ var localhosts = []string{"localhost", "localhost"}
 
 func TestEveryLayerWithoutAnIPAddress(t *testing.T) {
 	a, b := cards(t, limitedFirst, limitedFirst)
-	visit(t, "localhost", "localhost", a, b)
+	visit(t, "localhost", a, b)
 	formGroup(t, localhosts, a, b)
 	wantPaths(t, 0x8001, subnetLevel)
 
-	visit(t, "localhost", "localhost", layers.Settings{}, layers.Settings{})
+	visit(t, "localhost", layers.Settings{}, layers.Settings{})
 	formGroup(t, localhosts, layers.Settings{}, layers.Settings{})
 	wantPaths(t, 0x8001, subnetLevel)
 
@@ -128,7 +128,7 @@ func TestPeersAgreeOnAPartition(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			a, b := cards(t, c.first, c.second)
 			b.QP.Path.PKey = c.asked
-			visit(t, "localhost", "localhost", a, b)
+			visit(t, "localhost", a, b)
 			formGroup(t, localhosts, a, b)
 			wantPaths(t, c.want, subnetLevel)
 		})
@@ -149,7 +149,7 @@ func TestPeersWithoutACommonPartitionAreTold(t *testing.T) {
 func TestLevelOfOneSideHoldsForBoth(t *testing.T) {
 	a, b := cards(t, limitedFirst, limitedFirst)
 	b.QP.Path.ServiceLevel = 9
-	visit(t, "localhost", "localhost", a, b)
+	visit(t, "localhost", a, b)
 	formGroup(t, localhosts, a, b)
 	wantPaths(t, 0x8001, 9)
 }
@@ -194,7 +194,7 @@ func TestIPoIBLeadsToItsCard(t *testing.T) {
 	if devices := formGroup(t, []string{"10.79.0.2", "10.79.0.1"}, layers.Settings{}, layers.Settings{}); !slices.Equal(devices, []string{"mlx5_1", "mlx5_0"}) {
 		t.Errorf("the members use %v", devices)
 	}
-	visit(t, "", "localhost", layers.Settings{}, layers.Settings{})
+	visit(t, "", layers.Settings{}, layers.Settings{})
 
 	port := layers.Ports(layers.ServerPorts)
 	wait := layers.Serve(t, "10.79.0.2", port, layers.Settings{})

@@ -93,7 +93,10 @@ func TestPathShowsWhatAProgramAskedFor(t *testing.T) {
 		t.Skip("needs an Ethernet port")
 	}
 	const program = "ib_write_bw -F -d mlx5_0 -x 3 -n 5 -s 64 -m 512 -u 17 --tclass 106"
-	a, _ := pathsOf(t, program, program+" localhost", tcpListens)
+	a, b := pathsOf(t, program, program+" localhost", tcpListens)
+	if a.RetryCount == 0 { // the server only receives, and so sets no timers; either side may connect first
+		a = b
+	}
 	if a.SourceIndex != 3 || !a.RoCEv2 || a.DSCP != 26 || a.MTU != 512 || a.AckTimeout != 4096<<17 || a.RetryCount != 7 {
 		t.Errorf("%s took the path %+v", program, a)
 	}

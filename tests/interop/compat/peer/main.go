@@ -99,10 +99,10 @@ func wantPattern(got []byte, size, rank, number int) {
 	}
 }
 
-// sizeOf spreads the sizes of numbered messages from 0 to limit, across those at which paths change.
-func sizeOf(number, limit int) int {
-	sizes := []int{1, 0, 63, 89, 4096, 4097, 20_000, limit}
-	return min(sizes[number%len(sizes)], limit)
+// sizeOf spreads the sizes of numbered messages from 0 to maxMessage, across those at which paths change.
+func sizeOf(number int) int {
+	sizes := []int{1, 0, 63, 89, 4096, 4097, 20_000, maxMessage}
+	return sizes[number%len(sizes)]
 }
 
 // together runs two functions at once, as a send may wait for the peer's receive.

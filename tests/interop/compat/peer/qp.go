@@ -146,7 +146,7 @@ func (p *pair) swapMessages(ctx context.Context, conn *qp.Conn) {
 	hasImm := func(number int) bool { return number%3 == 0 }
 	together(func() {
 		for i := range count {
-			message := pattern(sizeOf(i, maxMessage), p.rank, i)
+			message := pattern(sizeOf(i), p.rank, i)
 			if hasImm(i) {
 				check(conn.SendImm(ctx, message, uint32(i)))
 			} else {
@@ -157,7 +157,7 @@ func (p *pair) swapMessages(ctx context.Context, conn *qp.Conn) {
 		buffer := make([]byte, maxMessage)
 		for i := range count {
 			m := must(conn.Recv(ctx, buffer))
-			wantPattern(buffer[:m.Len], sizeOf(i, maxMessage), p.other, i)
+			wantPattern(buffer[:m.Len], sizeOf(i), p.other, i)
 			equal("HasImm", m.HasImm, hasImm(i))
 			if m.HasImm {
 				equal("Imm", m.Imm, uint32(i))

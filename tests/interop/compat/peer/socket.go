@@ -75,7 +75,7 @@ func (p *pair) sendMessages(ctx context.Context, sender *socket.Sender) {
 	reply := make([]byte, replySize)
 	for i := range messageCount {
 		buffer := must(sender.Buffer(ctx))
-		buffer.Data = append(buffer.Data, pattern(sizeOf(i, maxMessage), p.rank, i)...)
+		buffer.Data = append(buffer.Data, pattern(sizeOf(i), p.rank, i)...)
 		check(sender.SendBuffer(buffer))
 		if i%10 == 0 {
 			wantPattern(reply[:must(sender.Recv(ctx, reply))], replySize, p.other, i)
@@ -99,7 +99,7 @@ func (p *pair) receiveMessages(ctx context.Context, receiver *socket.Receiver) {
 	wantGreeting(next(socket.Connected).From.UserData(), p.other)
 	for i := range messageCount {
 		m := next(socket.Received)
-		wantPattern(m.Data, sizeOf(i, maxMessage), p.other, i)
+		wantPattern(m.Data, sizeOf(i), p.other, i)
 		m.Release()
 		if i%10 == 0 {
 			check(m.From.Reply(ctx, pattern(replySize, p.rank, i)))
