@@ -63,7 +63,7 @@ func newConn(config Config, placement uverbs.QPConfig, deviceName string) (c *Co
 	if err := config.Check(); err != nil {
 		return nil, err
 	}
-	inKernel(func() {
+	config.inKernel(func() {
 		d, release := config.Domain, func() error { return nil }
 		if d == nil {
 			d, release, err = ownDomain(config, deviceName)

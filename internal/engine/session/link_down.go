@@ -40,7 +40,7 @@ func (c *Conn) closeLink(l link) error {
 			case <-l.Done():
 			}
 		}
-		inKernel(func() { _ = l.Close() }) // nobody is left to tell
+		c.config.inKernel(func() { _ = l.Close() }) // nobody is left to tell
 	}()
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"context"
 
 	"github.com/pureverbs/pureverbs/internal/bridge"
+	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -43,8 +44,11 @@ type Handler interface {
 // in system calls, so a thousand connections failing together would cost as many threads.
 var kernelCalls = make(chan struct{}, 4)
 
-func inKernel(run func()) {
-	kernelCalls <- struct{}{}
-	defer func() { <-kernelCalls }()
+// inKernel does not bound devices in process. They block no thread, and a wait for the channel would stop the clock of a synctest bubble.
+func (c Config) inKernel(run func()) {
+	if c.system() == kernel.Host() {
+		kernelCalls <- struct{}{}
+		defer func() { <-kernelCalls }()
+	}
 	run()
 }

@@ -46,7 +46,7 @@ func (c *Conn) requestFailed(wc *work.Completion) {
 func (c *Conn) tearDown() {
 	c.copies.Close() // its calls may be waiting for buffers that other connections hold
 	var suspicion, err error
-	inKernel(func() { suspicion, c.leftovers = c.dismantle() })
+	c.config.inKernel(func() { suspicion, c.leftovers = c.dismantle() })
 	c.attachment.Detach(func() { err = c.settle(suspicion) })
 
 	level := slog.LevelWarn // but a foreign peer has no other way to close than to disconnect
