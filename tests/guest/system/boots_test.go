@@ -52,9 +52,12 @@ var (
 // These choose what fits CI's time. The stage "exhaustive" runs the rest.
 const (
 	// slowTests take seconds each under emulation, mostly in the kernel, and have quicker kin.
-	slowTests = "(Reregister|StaleWindow|SharedReceiveQueue|DatagramLimits|EveryTransition)/sysfs|ResizeKeeps|MembersFileMistakes|DoctorOnAMacvlan|RpingServerTells"
+	slowTests = "(Reregister|StaleWindow|SharedReceiveQueue|DatagramLimits|EveryTransition)/sysfs|ResizeKeeps|MembersFileMistakes|DoctorOnAMacvlan|RpingServerTells|" +
+		"SendsToAStalledPeer|StalledHandshakes|PingpongNotices|CastAcrossACutLink"
 	// slowOnTheModel also leaves out what tests only the model, or has run on rxe.
-	slowOnTheModel = slowTests + "|PodSends|Pingpong|PairsOver|ReloadUnderTraffic|EveryTestAgainstStock|CutLink|KilledPeer|Stalled|SlowReaders|Thousands"
+	slowOnTheModel = slowTests + "|PodSends|Pingpong|PairsOver|ReloadUnderTraffic|EveryTestAgainstStock|CutLink|KilledPeer|StoppedServer|SlowReaders|Thousands|" +
+		"ClosingTheDevice|WaitMisses|TrafficClassSelects|SourceFollows|SendSucceedsIf|OneCallReceives|ManyGoroutines|^TestFeatures|FatalError"
+	slowOnInfiniBand = slowTests + "|PeersAgree|LevelOfOneSide|APortThatIsDown|CommandCast|CommandWithout|CommandBench|DoctorWithIPoIB"
 	// ringTests are those that a variant of the model can affect most.
 	ringTests = "^Test(Operations|LargeTransfers|ScatterGather|Inline|Unsignaled|Fence|Drain|DCOperations|BadRemoteKey|CloseRacesWithPost|" +
 		"SameAsLibmlx5|BlueFlame|ErrorCompletions|TransfersAgainstC|AtomicsAgainstC)"
@@ -95,7 +98,7 @@ var boots = []boot{
 		config: guest.Config{Kernel: "6.12", Device: "mlx5", Model: connectx.Options{
 			Cards: 2, InfiniBand: &connectx.Subnet{PKeys: []uint16{0x7fff, 0x8001}, ServiceLevel: 3},
 		}},
-		short: true, filter: []string{"-skip=" + slowTests},
+		short: true, filter: []string{"-skip=" + slowOnInfiniBand},
 		fixed: packageFlags{
 			"./tests/e2e/infiniband": nil,
 			"./tests/conformance":    {"-run=^Test(Operations|Datagram|Multicast|Device|Endpoints|EveryTransition|ZeroConfigs|ConnectToItself|VanishedPeer|UnreliableConnection|DCOperations)"},
@@ -125,7 +128,7 @@ var boots = []boot{
 	{name: "rxe-6.12", config: guest.Config{Kernel: "6.12", Device: "rxe", NUMA: true}, short: true, filter: []string{"-skip=" + slowTests}},
 	{
 		name: "rxe-6.1", config: guest.Config{Kernel: "6.1", Device: "rxe"}, short: true, filter: []string{"-skip=" + slowTests},
-		only: []string{"./tests/conformance", "./tests/interop/cminterop", "./internal/kernel", "./link", "./socket", "./tests/e2e/examples"},
+		only: []string{"./tests/conformance", "./tests/interop/cminterop", "./internal/kernel", "./link"},
 	},
 	{
 		name: "rxe-6.12-race", config: guest.Config{Kernel: "6.12", Device: "rxe", Race: true},
