@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	defaultCastPort    = 7475
+	defaultMemberPort  = 7475
 	maxMembersFileSize = 1 << 20
 	maxMembers         = 1 << 18 // with repetitions; a range could otherwise fill the memory
 	firstUserPort      = 1024
@@ -70,7 +70,7 @@ func (m *membersFile) read(path string) (map[int]string, error) {
 // parse returns the addresses by rank.
 func (m *membersFile) parse(content []byte) (map[int]string, error) {
 	if len(content) > maxMembersFileSize {
-		return nil, errors.New("it is over 1 MiB long; is it the file to replicate?")
+		return nil, errors.New("it is over 1 MiB long; is it the right file?")
 	}
 	lines := strings.Split(lineEnds.Replace(decodeText(content)), "\n")
 	for i, line := range lines {
@@ -128,7 +128,7 @@ func (m *membersFile) entryFor(line int, name string) (*memberEntry, error) {
 	if earlier := m.byHost[host]; earlier != nil && port == 0 {
 		return earlier, nil
 	}
-	entry := &memberEntry{line, host, cmp.Or(port, defaultCastPort)}
+	entry := &memberEntry{line, host, cmp.Or(port, defaultMemberPort)}
 	m.entries = append(m.entries, entry)
 	if port == 0 {
 		m.byHost[host] = entry

@@ -26,6 +26,7 @@ func TestHostFilesOfOtherPrograms(t *testing.T) {
 	want := map[int]string{0: "n08:7475", 1: "n10:7475", 2: "10.0.0.3:7475"}
 	for name, text := range map[string]string{
 		"Open MPI": "n08 slots=4 max_slots=8\nme@n10\tslots = 2 # small\n10.0.0.3 slots=1#\n",
+		"Slurm":    "n[08,10] # two\n10.0.0.[3]\n",
 		"PBS":      "n08\nn08\nn10\nN08\n10.0.0.3\n10.0.0.3\n",
 		"MPICH":    "n08:4 binding=user:0,2\nn10:2048\nn08:4\n10.0.0.3:1 ifhn=x\n",
 		"Ansible": "; hosts\nn08:2222\n[web] # front\nn[08:10:2] note='a # b' x=\n[web:vars]\nansible_user=me\n" +
@@ -56,7 +57,7 @@ func TestMembersFileMistakes(t *testing.T) {
 		"0.0.0.0:7000":                  "not an address",
 		"a ansible_host='{{ ip }}'":     "not an address",
 		"a\x1b[2J":                      `a\x1b[2J`,
-		"node[01-04,07]":                "scontrol show hostnames",
+		"node[04-01,07]":                "ends before it starts",
 		"all:\n  hosts:\n    a:\n":      "YAML",
 		"n[4:1]":                        "ends before it starts",
 		"n[0:999999999]x[0:999999999]":  "more than 262144 hosts",

@@ -8,6 +8,8 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+
+	"github.com/pureverbs/pureverbs/internal/launcher"
 )
 
 const (
@@ -34,9 +36,11 @@ func parseHostLine(line string) (hosts []string, address string, err error) {
 	match := hostLine.FindStringSubmatch(line)
 	switch {
 	case slurmRange.MatchString(line):
-		return nil, "", errors.New("is a list as Slurm writes it; `scontrol show hostnames` turns that into one host a line")
+		list, _, _ := strings.Cut(line, "#")
+		hosts, err = launcher.ExpandHostList(list)
+		return hosts, "", err
 	case line == "---" || line == "all:":
-		return nil, "", errors.New("looks like YAML; cast reads only Ansible's INI inventories, or one host a line")
+		return nil, "", errors.New("looks like YAML; give an INI inventory of Ansible, or one host a line")
 	case match == nil:
 		return nil, "", errors.New("is more than an address and KEY=VALUE settings; write one a line, and start a comment with #")
 	case len(match[1]) > maxHostLength || strings.Count(match[1], "[") > maxRanges:
