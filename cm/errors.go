@@ -13,11 +13,12 @@ import (
 	"github.com/pureverbs/pureverbs/internal/handshake"
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/routing"
+	"github.com/pureverbs/pureverbs/internal/tally"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
 // ErrDisconnected means that one of the two sides ended an established connection.
-var ErrDisconnected = errors.New("disconnected")
+var ErrDisconnected = tally.NewError("disconnected", "disconnected")
 
 // A RejectError is a listener's refusal. It matches uverbs.ErrRejected. Where
 // nobody listens, the error matches syscall.ECONNREFUSED instead.

@@ -1,6 +1,8 @@
 package qp
 
 import (
+	"fmt"
+
 	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/lease"
@@ -33,7 +35,7 @@ func (d *Domain) Buffer(size int) (Buffer, error) { return lend(d.domain, size) 
 func lend(d *session.Domain, size int) (Buffer, error) {
 	b, err := d.Lend(size)
 	if err != nil {
-		return Buffer{}, withName("get a buffer", err)
+		return Buffer{}, fmt.Errorf("get a buffer: %w", err)
 	}
 	return Buffer{Bytes: b.Bytes[:size:size], whole: b.SGE(size), lease: bufferLeases.Grant(b)}, nil
 }

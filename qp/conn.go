@@ -18,18 +18,24 @@ import (
 	"runtime/trace"
 
 	"github.com/pureverbs/pureverbs/internal/engine/session"
+	"github.com/pureverbs/pureverbs/internal/tally"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
 
 // A Conn is a connected reliable queue pair. It must be closed, even after it has failed.
 type Conn struct {
-	conn *session.Conn
+	conn   *session.Conn
+	errors tally.Errors
+	totals []*totals // which include it
 }
 
 // newConn hands a connection to the program.
-func newConn(conn *session.Conn) *Conn {
-	c := &Conn{conn}
+func newConn(conn *session.Conn, totals ...*totals) *Conn {
+	c := &Conn{conn: conn, totals: totals}
+	for _, t := range totals {
+		t.members.Join((*connSource)(c))
+	}
 	conn.Publish(c)
 	return c
 }
@@ -52,7 +58,7 @@ func (c *Conn) Send(ctx context.Context, p []byte) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.Send").End()
 	}
-	return named("send", c.conn.Send(ctx, work.OpSend, p, 0))
+	return c.named("send", c.conn.Send(ctx, work.OpSend, p, 0))
 }
 
 // SendImm is Send with a number that arrives beside the data.
@@ -60,7 +66,7 @@ func (c *Conn) SendImm(ctx context.Context, p []byte, imm uint32) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.SendImm").End()
 	}
-	return named("send", c.conn.Send(ctx, work.OpSendImm, p, imm))
+	return c.named("send", c.conn.Send(ctx, work.OpSendImm, p, imm))
 }
 
 // Recv waits for the next message and puts it into p. If p is too short, it returns
@@ -72,11 +78,11 @@ func (c *Conn) Recv(ctx context.Context, p []byte) (Message, error) {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.Recv").End()
 	}
-	return messageOf(c.conn.Recv(ctx, p))
+	return c.messageOf(c.conn.Recv(ctx, p))
 }
 
-func messageOf(result session.Result) (Message, error) {
-	return Message{Len: result.Len, Imm: result.Imm, HasImm: result.HasImm, IsWrite: result.IsWrite}, named("receive", result.Err)
+func (c *Conn) messageOf(result session.Result) (Message, error) {
+	return Message{Len: result.Len, Imm: result.Imm, HasImm: result.HasImm, IsWrite: result.IsWrite}, c.named("receive", result.Err)
 }
 
 // Write writes p, of any length, to the start of dst. The peer's program is not told.
@@ -85,7 +91,7 @@ func (c *Conn) Write(ctx context.Context, dst work.Remote, p []byte) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.Write").End()
 	}
-	return named("write", c.conn.Transfer(ctx, work.OpWrite, dst, p, 0))
+	return c.named("write", c.conn.Transfer(ctx, work.OpWrite, dst, p, 0))
 }
 
 // WriteImm is Write after which the peer's Recv gets a message with imm.
@@ -93,7 +99,7 @@ func (c *Conn) WriteImm(ctx context.Context, dst work.Remote, p []byte, imm uint
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.WriteImm").End()
 	}
-	return named("write", c.conn.Transfer(ctx, work.OpWriteImm, dst, p, imm))
+	return c.named("write", c.conn.Transfer(ctx, work.OpWriteImm, dst, p, imm))
 }
 
 // Read fills p, of any length, from the start of src.
@@ -101,7 +107,7 @@ func (c *Conn) Read(ctx context.Context, src work.Remote, p []byte) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.Read").End()
 	}
-	return named("read", c.conn.Transfer(ctx, work.OpRead, src, p, 0))
+	return c.named("read", c.conn.Transfer(ctx, work.OpRead, src, p, 0))
 }
 
 // FetchAdd adds delta to the aligned 8-byte word at the start of at, and returns its
@@ -111,7 +117,7 @@ func (c *Conn) FetchAdd(ctx context.Context, at work.Remote, delta uint64) (old 
 		defer trace.StartRegion(ctx, "qp.FetchAdd").End()
 	}
 	old, err = c.conn.Atomic(ctx, work.OpFetchAdd, at, delta, 0)
-	return old, named("fetch-add", err)
+	return old, c.named("fetch-add", err)
 }
 
 // CompareSwap stores swap in the word if it equals compare, and returns its old value. The rest is as for FetchAdd.
@@ -120,7 +126,7 @@ func (c *Conn) CompareSwap(ctx context.Context, at work.Remote, compare, swap ui
 		defer trace.StartRegion(ctx, "qp.CompareSwap").End()
 	}
 	old, err = c.conn.Atomic(ctx, work.OpCompareSwap, at, swap, compare)
-	return old, named("compare-swap", err)
+	return old, c.named("compare-swap", err)
 }
 
 // Do posts requests in order, with at most one doorbell for every 16 that fit the queue, and waits for
@@ -131,18 +137,24 @@ func (c *Conn) Do(ctx context.Context, reqs ...work.Send) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.Do").End()
 	}
-	return named("do requests", c.conn.Do(ctx, reqs...))
+	return c.named("do requests", c.conn.Do(ctx, reqs...))
 }
 
 // Shutdown ends this side's messages: the peer receives all that were sent, and then
 // io.EOF. It returns when the peer's device has them. Recv, Read, Write and atomics
 // keep working, and cancelling it does not end the connection.
-func (c *Conn) Shutdown(ctx context.Context) error { return named("shut down", c.conn.Shutdown(ctx)) }
+func (c *Conn) Shutdown(ctx context.Context) error { return c.named("shut down", c.conn.Shutdown(ctx)) }
 
 // Close ends the connection. Pending calls fail with uverbs.ErrClosed, and the peer's
 // with ErrPeerClosed, except for the sends of messages that this side has received: it
 // is safe right after Recv. Without a Domain it also closes the PD and the regions in it.
-func (c *Conn) Close() error { return c.conn.Close() }
+func (c *Conn) Close() error {
+	err := c.conn.Close()
+	for _, t := range c.totals {
+		t.members.Leave((*connSource)(c))
+	}
+	return err
+}
 
 // Done is closed when the connection has ended, for whatever reason.
 func (c *Conn) Done() <-chan struct{} { return c.conn.Done() }

@@ -17,7 +17,8 @@ import (
 // When it returns, data has crossed the RDMA path both ways. A port without a listener gives
 // syscall.ECONNREFUSED, and a listener's refusal a *RejectError.
 func Dial(ctx context.Context, addr string, config Config) (*Conn, error) {
-	return wrap(session.Dial(ctx, addr, config.session()))
+	conn, err := session.Dial(ctx, addr, config.session())
+	return concludeHandshake(conn, err, &config)
 }
 
 // Handshake connects to the peer at the other end of stream, which calls it too.
@@ -25,29 +26,41 @@ func Dial(ctx context.Context, addr string, config Config) (*Conn, error) {
 // It needs no connection manager, and over TLS it authenticates the peer. The stream
 // stays the caller's, without deadlines, and is not needed afterwards.
 func Handshake(ctx context.Context, stream net.Conn, config Config) (*Conn, error) {
-	return wrap(session.Handshake(ctx, stream, config.session()))
+	conn, err := session.Handshake(ctx, stream, config.session())
+	return concludeHandshake(conn, err, &config)
 }
 
 // Loopback returns a connection whose peer is itself.
 func Loopback(config Config) (*Conn, error) {
 	conn, err := session.Loopback(config.session())
-	return wrap(conn, named("make a loopback connection", err))
+	if err != nil {
+		return nil, fmt.Errorf("make a loopback connection: %w", err)
+	}
+	return newConn(conn, config.totals()), nil
 }
 
 // A Listener accepts connections. A slow or broken handshake affects no other. It holds up to
 // Config.Backlog connections that are in their handshake or wait for Accept. The Dial of the latter has returned.
 type Listener struct {
 	listener *session.Listener
+	totals   totals
+	outer    *totals // of its Domain, or of the process
 }
 
 // Listen listens at "host:port". An empty host stands for every address, and port 0 for a free one.
 // On an address without RDMA, it takes that TCP port to meet its dialers.
 func Listen(addr string, config Config) (*Listener, error) {
-	listener, err := session.Listen(addr, config.session())
+	l, settings := &Listener{outer: config.totals()}, config.session()
+	settings.HandshakeFailed = func(err error) {
+		l.totals.failedHandshakes.Add(err)
+		l.outer.failedHandshakes.Add(err)
+	}
+	listener, err := session.Listen(addr, settings)
 	if err != nil {
 		return nil, err
 	}
-	return &Listener{listener}, nil
+	l.listener = listener
+	return l, nil
 }
 
 // Accept returns the next connection that has finished its handshake.
@@ -56,7 +69,7 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 	if err != nil {
 		return nil, fmt.Errorf("accept on %v: %w", l.Addr(), err)
 	}
-	return newConn(conn), nil
+	return newConn(conn, &l.totals, l.outer), nil
 }
 
 // Addr returns the address that is listened on.
@@ -75,6 +88,7 @@ type Pending struct {
 	mu        sync.Mutex
 	conn      *session.Conn
 	connected bool
+	totals    *totals
 }
 
 // Prepare creates a queue pair, with its receive buffers posted.
@@ -83,9 +97,9 @@ func Prepare(config Config) (*Pending, error) {
 	foreign.Foreign, foreign.OwnBuffers = true, true
 	conn, err := session.Prepare(foreign)
 	if err != nil {
-		return nil, named("prepare a connection", err)
+		return nil, fmt.Errorf("prepare a connection: %w", err)
 	}
-	return &Pending{conn: conn}, nil
+	return &Pending{conn: conn, totals: config.totals()}, nil
 }
 
 // Endpoint returns what the peer needs to connect.
@@ -106,7 +120,7 @@ func (p *Pending) Connect(remote uverbs.Endpoint, config uverbs.ConnectConfig) (
 		return nil, err
 	}
 	p.connected = true
-	return newConn(p.conn), nil
+	return newConn(p.conn, p.totals), nil
 }
 
 // Close releases the queue pair, unless Connect has turned it into a Conn. So it is safe to defer.

@@ -2,6 +2,8 @@ package qp
 
 import (
 	"context"
+	"fmt"
+	"io"
 
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/lease"
@@ -38,12 +40,14 @@ var loans lease.Pool[loan]
 func (d *Domain) Recv(ctx context.Context) (Delivery, error) {
 	a, err := d.domain.Next(ctx)
 	if err != nil {
-		return Delivery{}, withName("receive", err)
+		return Delivery{}, fmt.Errorf("receive: %w", err)
 	}
 	delivery := Delivery{Conn: a.Owner.(*Conn), Err: a.Err}
 	if a.Err == nil {
 		delivery.Message, delivery.Data = Message{Len: len(a.Data), Imm: a.Imm, HasImm: a.HasImm, IsWrite: a.IsWrite}, a.Data
 		delivery.lease = loans.Grant(loan{a.Conn, a.Message})
+	} else if a.Err != io.EOF {
+		delivery.Conn.errors.Add(a.Err)
 	}
 	return delivery, nil
 }

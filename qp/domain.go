@@ -36,6 +36,7 @@ const (
 // registered in it serves them all, and each of their peers can use any key of it that it learns.
 type Domain struct {
 	domain *session.Domain
+	totals totals
 }
 
 // NewDomain creates a domain on a device, which stays the caller's. uverbs.OpenFor,
@@ -48,11 +49,16 @@ func NewDomain(device *uverbs.Device, config DomainConfig) (*Domain, error) {
 	if err != nil {
 		return nil, fmt.Errorf("create a domain: %w", err)
 	}
-	return &Domain{domain}, nil
+	d := &Domain{domain: domain}
+	processTotals.members.Join((*domainSource)(d))
+	return d, nil
 }
 
 // PD returns the protection domain, in which to register memory.
 func (d *Domain) PD() *uverbs.PD { return d.domain.PD() }
 
 // Close ends the domain's listeners, and closes its connections and its PD with all that is registered there.
-func (d *Domain) Close() error { return d.domain.Close() }
+func (d *Domain) Close() error {
+	defer processTotals.members.Leave((*domainSource)(d))
+	return d.domain.Close()
+}

@@ -43,27 +43,31 @@ func (e *RejectError) Error() string {
 // Unwrap returns uverbs.ErrRejected.
 func (*RejectError) Unwrap() error { return uverbs.ErrRejected }
 
-// named puts the operation before an error. io.EOF stays bare, since callers compare it.
-func named(op string, err error) error {
+// named counts an error of a call, and puts the name of the operation before it.
+func (c *Conn) named(op string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return withName(op, err)
+	return c.failed(op, err)
 }
 
-func withName(op string, err error) error {
+// failed returns io.EOF bare, because callers compare it with ==.
+func (c *Conn) failed(op string, err error) error {
 	if err == io.EOF {
 		return err
 	}
+	c.errors.Add(err)
 	return fmt.Errorf("%s: %w", op, err)
 }
 
-func wrap(conn *session.Conn, err error) (*Conn, error) {
+// concludeHandshake turns the outcome of a handshake with config into that of the public call.
+func concludeHandshake(conn *session.Conn, err error, config *Config) (*Conn, error) {
+	if err == nil {
+		return newConn(conn, config.totals()), nil
+	}
+	config.totals().failedHandshakes.Add(err)
 	if rejected, is := errors.AsType[*session.RejectError](err); is {
 		return nil, &RejectError{Reason: rejected.Reason, text: err.Error()}
 	}
-	if err != nil {
-		return nil, err
-	}
-	return newConn(conn), nil
+	return nil, err
 }

@@ -15,7 +15,7 @@ func (c *Conn) SendFrom(ctx context.Context, src work.SGE) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.SendFrom").End()
 	}
-	return named("send", c.conn.Do(ctx, work.Send{Op: work.OpSend, Local: []work.SGE{src}}))
+	return c.named("send", c.conn.Do(ctx, work.Send{Op: work.OpSend, Local: []work.SGE{src}}))
 }
 
 // RecvInto is Recv for a range of a region, on a connection with Config.DirectRecv. A message that does not fit ends the connection.
@@ -23,7 +23,7 @@ func (c *Conn) RecvInto(ctx context.Context, dst work.SGE) (Message, error) {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.RecvInto").End()
 	}
-	return messageOf(c.conn.RecvInto(ctx, dst))
+	return c.messageOf(c.conn.RecvInto(ctx, dst))
 }
 
 // WriteFrom is Write for a range of a region, such as GPU memory.
@@ -31,7 +31,7 @@ func (c *Conn) WriteFrom(ctx context.Context, dst work.Remote, src work.SGE) err
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.WriteFrom").End()
 	}
-	return named("write", c.conn.TransferSGE(ctx, work.OpWrite, dst, src))
+	return c.named("write", c.conn.TransferSGE(ctx, work.OpWrite, dst, src))
 }
 
 // ReadInto is Read for a range of a region, such as GPU memory. The region needs uverbs.LocalWrite.
@@ -39,5 +39,5 @@ func (c *Conn) ReadInto(ctx context.Context, src work.Remote, dst work.SGE) erro
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.ReadInto").End()
 	}
-	return named("read", c.conn.TransferSGE(ctx, work.OpRead, src, dst))
+	return c.named("read", c.conn.TransferSGE(ctx, work.OpRead, src, dst))
 }

@@ -54,13 +54,17 @@ func TestAutoServesBothOnOnePort(t *testing.T) {
 	wantOpError(t, err, syscall.ECONNREFUSED, "over RDMA")
 }
 
-func checkFallsBack(t *testing.T, r *rig, why error) {
+func checkFallsBack(t *testing.T, r *rig, why error, cause string) {
 	t.Helper()
+	before := socket.TotalStats().Fallbacks[cause]
 	var log bytes.Buffer
 	r.network, r.dialer.Logger = "auto", slog.New(slog.NewTextHandler(&log, nil))
 	client, server := r.connect(t)
 	if client.Transport() != "tcp" || !errors.Is(client.Fallback(), why) || !strings.Contains(log.String(), "falling back") {
 		t.Fatalf("got %s because of %v, and the log %q; want tcp because of %v", client.Transport(), client.Fallback(), &log, why)
+	}
+	if own, total := client.Stats().Fallbacks, socket.TotalStats().Fallbacks; len(own) != 1 || own[cause] != 1 || total[cause] != before+1 {
+		t.Errorf("the connection counts the fallbacks %v and the process %v, want one more for %q", own, total, cause)
 	}
 	checkCarries(t, client, server)
 }
@@ -69,7 +73,7 @@ func TestAutoFallsBackToAPlainServer(t *testing.T) {
 	skipInShortGuest(t)
 	r := newRig(t, "tcp", 0)
 	r.addrToDial = netip.AddrPortFrom(r.server.Addr, uint16(r.listener.Addr().(*net.TCPAddr).Port)).String() // in process, the listener's own address is that of loopback
-	checkFallsBack(t, r, syscall.ECONNREFUSED)
+	checkFallsBack(t, r, syscall.ECONNREFUSED, "refused")
 }
 
 func TestASilentPeer(t *testing.T) {
@@ -79,7 +83,7 @@ func TestASilentPeer(t *testing.T) {
 	r := newRig(t, "auto", 0)
 	testbed.Cut(t, r.client, r.server)
 	r.dialer.FallbackDelay = 20 * time.Millisecond
-	checkFallsBack(t, r, context.DeadlineExceeded)
+	checkFallsBack(t, r, context.DeadlineExceeded, "timeout")
 
 	r.dialer.Timeout = 20 * time.Millisecond
 	if _, err := r.dialer.Dial("rdma", r.addr()); !os.IsTimeout(err) {
@@ -98,6 +102,9 @@ func TestAutoListensOnTCPAloneWithoutRDMA(t *testing.T) {
 	r.network = "auto"
 	client, server := r.connect(t)
 	expect.Error(t, client.Fallback(), uverbs.ErrNoDevice, "no loopback interface")
+	if dialed, listened := client.Stats().Fallbacks, r.listener.Stats().Fallbacks; dialed["loopback"] != 1 || listened["no_device"] != 1 {
+		t.Errorf("the dialer counts the fallbacks %v, and the listener %v", dialed, listened)
+	}
 	checkCarries(t, client, server)
 }
 

@@ -3,6 +3,7 @@ package socket
 import (
 	"context"
 
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -75,10 +76,11 @@ func (s *Sender) putBuffer(b *Buffer) {
 // buffer is still the caller's.
 func (s *Sender) SendBuffer(b *Buffer) error {
 	if err := s.admitBuffer(b); err != nil {
-		return s.opError("send", err)
+		return s.meter.failed(s.opError("send", err))
 	}
 	size := len(b.Data)
-	if size > 0 && &b.Data[0] != &b.memory[0] {
+	moved := size > 0 && &b.Data[0] != &b.memory[0]
+	if moved {
 		copy(b.memory, b.Data) // the program has replaced Data, or cut off its start
 	}
 	var err error
@@ -91,6 +93,7 @@ func (s *Sender) SendBuffer(b *Buffer) error {
 		s.bufferDone(b, err)
 		return s.opError("send", err)
 	}
+	s.meter.sent.count(int64(size), size > session.MaxInline && s.rdma != nil && !moved)
 	return nil
 }
 
@@ -119,6 +122,9 @@ func (s *Sender) admitBuffer(b *Buffer) error {
 func (s *Sender) bufferDone(b *Buffer, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if err != nil {
+		s.meter.errors.Add(err)
+	}
 	s.settle(err)
 	s.putBuffer(b)
 }

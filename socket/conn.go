@@ -5,9 +5,12 @@ import (
 	"io"
 	"net"
 	"os"
+	"runtime"
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/pureverbs/pureverbs/internal/engine/session"
 )
 
 // A transport is a *stream or a *net.TCPConn.
@@ -24,12 +27,31 @@ type transport interface {
 type Conn struct {
 	transport transport
 	fallback  error
+	meter     *meter
 
 	// Over TCP, these tell Close what to wait for.
 	writes   atomic.Int32 // under way
 	timedOut atomic.Bool  // whether the last one has
 	broken   atomic.Bool  // whether one has reported the end of the connection
 	shut     atomic.Bool
+}
+
+// newRDMAConn hands a stream to the program. Its counters also go into the totals of a listener, if given.
+func newRDMAConn(conn *session.Conn, listener ...*totals) *Conn {
+	s := newStream(conn)
+	s.meter.connected(true)
+	s.meter.follow(conn)
+	s.meter.join(listener...)
+	return &Conn{transport: s, meter: &s.meter}
+}
+
+// newTCPConn is newRDMAConn for TCP.
+func newTCPConn(conn *net.TCPConn, listener ...*totals) *Conn {
+	m := new(meter)
+	m.connected(false)
+	m.join(listener...)
+	runtime.AddCleanup(conn, (*meter).close, m) // package net closes a connection that the program drops
+	return &Conn{transport: conn, meter: m}
 }
 
 // Transport returns "rdma" or "tcp".
@@ -53,7 +75,25 @@ func (c *Conn) Fallback() error { return c.fallback }
 // Read reads what has arrived, waiting for at least one byte. After the last byte
 // it returns io.EOF if the peer called Close or CloseWrite. If the RDMA peer died,
 // the error matches syscall.ECONNRESET.
-func (c *Conn) Read(p []byte) (int, error) { return c.transport.Read(p) }
+func (c *Conn) Read(p []byte) (int, error) {
+	if s, isRDMA := c.transport.(*stream); isRDMA {
+		return s.Read(p)
+	}
+	n, err := c.transport.Read(p)
+	c.countTCP(&c.meter.received, int64(n), err)
+	return n, err
+}
+
+// countTCP counts a call that has ended. A stream over RDMA counts for itself, as its data passes.
+func (c *Conn) countTCP(f *flow, bytes int64, err error) {
+	if c.TCP() == nil {
+		return
+	}
+	if bytes > 0 {
+		f.copied(bytes)
+	}
+	_ = c.meter.failed(err)
+}
 
 // Write returns once p is copied and on its way. It waits while the peer's buffer is full.
 func (c *Conn) Write(p []byte) (int, error) {
@@ -62,11 +102,12 @@ func (c *Conn) Write(p []byte) (int, error) {
 	}
 	c.writes.Add(1)
 	n, err := c.transport.Write(p)
-	c.wrote(err)
+	c.wrote(int64(n), err)
 	return n, err
 }
 
-func (c *Conn) wrote(err error) {
+func (c *Conn) wrote(bytes int64, err error) {
+	c.countTCP(&c.meter.sent, bytes, err)
 	c.timedOut.Store(errors.Is(err, os.ErrDeadlineExceeded))
 	if errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.ETIMEDOUT) {
 		c.broken.Store(true)
@@ -76,30 +117,32 @@ func (c *Conn) wrote(err error) {
 
 // ReadFrom writes what r yields until io.EOF. Over RDMA, r reads straight into registered memory.
 func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
+	source, _ := r.(*Conn)
+	if source != nil {
+		r = source.transport // so that two TCP connections can splice
+	}
 	c.writes.Add(1)
-	n, err := c.transport.ReadFrom(unwrap(r))
-	c.wrote(err)
+	n, err := c.transport.ReadFrom(r)
+	c.wrote(n, err)
+	if source != nil {
+		source.countTCP(&source.meter.received, n, nil)
+	}
 	return n, err
 }
 
 // WriteTo reads until io.EOF. Over RDMA, w is given the receive buffers themselves.
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
-	other, is := w.(*Conn)
-	if !is {
-		return c.transport.WriteTo(w)
+	target, _ := w.(*Conn)
+	if target != nil {
+		w = target.transport // so that two TCP connections can splice
+		target.writes.Add(1)
 	}
-	other.writes.Add(1)
-	n, err := c.transport.WriteTo(other.transport)
-	other.wrote(err)
+	n, err := c.transport.WriteTo(w)
+	c.countTCP(&c.meter.received, n, err)
+	if target != nil {
+		target.wrote(n, err)
+	}
 	return n, err
-}
-
-// unwrap lets two TCP connections find each other, and splice.
-func unwrap(r io.Reader) io.Reader {
-	if c, is := r.(*Conn); is {
-		return c.transport
-	}
-	return r
 }
 
 // CloseRead makes pending and future reads return io.EOF. Over TCP on Linux they first return what has arrived.
@@ -122,6 +165,7 @@ func (c *Conn) CloseWrite() error {
 // the connection already. Over RDMA that takes a round trip whether or not the peer reads.
 // Over TCP it works on Linux only, and does not wait if it interrupts a write or follows a timeout.
 func (c *Conn) Close() error {
+	defer c.meter.close()
 	tcp := c.TCP()
 	if tcp == nil || c.broken.Load() && querySendQueue(tcp, false).ended {
 		return c.transport.Close()

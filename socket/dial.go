@@ -13,6 +13,7 @@ import (
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/routing"
+	"github.com/pureverbs/pureverbs/internal/tally"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -71,6 +72,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, addr string) (net.Con
 	}
 	conn, err := d.dial(ctx, network, addr)
 	if err != nil {
+		failedDials.Add(err)
 		return nil, setupError("dial", network, err)
 	}
 	return conn, nil
@@ -99,6 +101,7 @@ func (d *Dialer) dial(ctx context.Context, network, addr string) (*Conn, error) 
 		return nil, fmt.Errorf("%w; before that, %w", err, why)
 	}
 	conn.fallback = why
+	conn.meter.fallbacks.Add(why)
 	if why != errLoopback {
 		conn.fallback = explainFallback(why)
 		warn(d.Logger, "falling back to TCP", addr, why)
@@ -111,10 +114,11 @@ func (d *Dialer) dialTCP(ctx context.Context, network, addr string) (*Conn, erro
 	if err != nil {
 		return nil, err
 	}
-	return &Conn{transport: conn}, nil
+	return newTCPConn(conn), nil
 }
 
-var errLoopback = fault.Explain(uverbs.ErrNoDevice, "RDMA has no loopback interface; for RDMA within one host, dial the address of a device")
+var errLoopback = fault.Explain(errors.Join(uverbs.ErrNoDevice, tally.NewError("loopback", "loopback address")),
+	"RDMA has no loopback interface; for RDMA within one host, dial the address of a device")
 
 // tryRDMA does not wait for the kernel to give up on a peer without a device, which takes a minute.
 func (d *Dialer) tryRDMA(ctx context.Context, addr string, config session.Config) (*Conn, error) {
@@ -144,7 +148,7 @@ func dialStream(ctx context.Context, addr string, config session.Config) (*Conn,
 	if err := admitStream(conn); err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
-	return &Conn{transport: newStream(conn)}, nil
+	return newRDMAConn(conn), nil
 }
 
 func warn(logger *slog.Logger, message, addr string, err error) {

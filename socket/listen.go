@@ -53,6 +53,9 @@ type Listener struct {
 	arrivals  chan arrival
 	acceptors sync.WaitGroup
 
+	meter meter // of its handshakes and fallbacks
+	conns totals
+
 	mu       sync.Mutex
 	fallback error
 	// expired is closed while the deadline has passed. timer is what closes it later, or nil.
@@ -79,6 +82,7 @@ func (c *ListenConfig) Listen(ctx context.Context, network, addr string) (net.Li
 	if err := l.open(ctx, c, network, addr); err != nil {
 		return nil, setupError("listen", network, err)
 	}
+	l.meter.join()
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	if l.tcp != nil {
 		l.addr = l.tcp.Addr().(*net.TCPAddr)
@@ -105,6 +109,7 @@ func (l *Listener) open(ctx context.Context, c *ListenConfig, network, addr stri
 		return err
 	}
 	l.config.Logger, l.config.Backlog, l.config.Meeting = c.Logger, c.Backlog, session.MeetingIf(c.MeetOverTCP)
+	l.config.HandshakeFailed = l.meter.failedHandshakes.Add
 	l.config.Accept = func(_ context.Context, conn *session.Conn) ([]byte, error) { return nil, admitStream(conn) }
 	if err := l.config.Check(); err != nil {
 		return err
@@ -125,7 +130,7 @@ func (l *Listener) acceptTCP() {
 		if conn, err := l.tcp.AcceptTCP(); err != nil {
 			l.offer(arrival{err: err})
 		} else {
-			l.offer(arrival{conn: &Conn{transport: conn}})
+			l.offer(arrival{conn: newTCPConn(conn, &l.conns)})
 		}
 	}
 }
@@ -144,7 +149,7 @@ func (l *Listener) acceptUntilError(rdma *session.Listener) error {
 		if err != nil {
 			return err
 		}
-		l.offer(arrival{conn: &Conn{transport: newStream(conn)}})
+		l.offer(arrival{conn: newRDMAConn(conn, &l.conns)})
 	}
 }
 
@@ -234,6 +239,7 @@ func (l *Listener) Close() error {
 		err = l.tcp.Close()
 	}
 	l.acceptors.Wait()
+	l.meter.close()
 	if err := errors.Join(err, l.rdmaCloseErr); err != nil {
 		return l.opError("close", err)
 	}

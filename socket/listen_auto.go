@@ -91,6 +91,7 @@ func (l *Listener) fallBack(addr string, why error) {
 	l.fallback = explainFallback(why)
 	l.mu.Unlock()
 	if why != nil {
+		l.meter.fallbacks.Add(why)
 		warn(l.config.Logger, "listening on TCP alone", addr, why)
 	}
 }

@@ -89,8 +89,9 @@ func (p *Peer) UserData() []byte { return p.greeting.userData }
 // message is on its way, it may still arrive. Over TCP the connection then ends.
 func (p *Peer) Reply(ctx context.Context, message []byte) error {
 	if err := p.reply(ctx, message); err != nil {
-		return &net.OpError{Op: "reply", Net: p.receiver.network, Source: p.receiver.addr, Addr: p.addr, Err: err}
+		return p.receiver.meter.failed(&net.OpError{Op: "reply", Net: p.receiver.network, Source: p.receiver.addr, Addr: p.addr, Err: err})
 	}
+	p.receiver.meter.sent.copied(int64(len(message)))
 	return nil
 }
 

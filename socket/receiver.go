@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/pureverbs/pureverbs/internal/engine/reactor"
 	"github.com/pureverbs/pureverbs/internal/engine/session"
@@ -31,6 +32,7 @@ type Receiver struct {
 	workers   sync.WaitGroup
 	closing   func() error
 	lent      atomic.Int32 // buffers that the program has
+	meter     meter
 
 	// mu is never held while calling the engine, whose deliveries take it.
 	mu       sync.Mutex
@@ -61,6 +63,8 @@ func ListenMessages(network, addr string, config Config) (*Receiver, error) {
 	r.ctx, r.cancel = context.WithCancel(context.Background())
 	r.devices.life, r.devices.end = context.WithCancel(context.Background())
 	r.closing = sync.OnceValue(r.close)
+	r.meter.engine = func() (time.Duration, int) { return 0, r.devices.pinnedBytes() }
+	r.meter.join()
 	if err := r.listen(network, addr, config); err != nil {
 		_ = r.Close() // the first error says more
 		return nil, setupError("listen", network, err)
@@ -106,9 +110,11 @@ func (r *Receiver) Next(ctx context.Context) (Message, error) {
 	case a.kind == Left:
 	case int(r.lent.Add(1)) <= r.config.Buffers/2:
 		m.lease = leases.Grant(a.buffer)
+		r.meter.received.count(int64(len(m.Data)), a.from.rdma != nil)
 	default:
 		r.lent.Add(-1)
 		m.Data = bytes.Clone(m.Data)
+		r.meter.received.copied(int64(len(m.Data)))
 		a.from.release(&a.buffer)
 	}
 	return m, nil
@@ -143,8 +149,13 @@ func (r *Receiver) newPeer(addr *net.TCPAddr, g greeting) *Peer {
 
 // announce queues news of a peer.
 func (r *Receiver) announce(kind Kind, p *Peer, err error) {
+	if kind == Connected {
+		r.meter.connected(p.rdma != nil)
+	} else {
+		r.meter.conns.Add(-1)
+	}
 	if err != nil {
-		err = &net.OpError{Op: "recv", Net: r.network, Source: r.addr, Addr: p.addr, Err: err}
+		err = r.meter.failed(&net.OpError{Op: "recv", Net: r.network, Source: r.addr, Addr: p.addr, Err: err})
 	}
 	r.push(&queued{kind: kind, from: p, err: err})
 }
@@ -180,6 +191,7 @@ func (r *Receiver) fail(err error) {
 func (r *Receiver) Close() error { return r.closing() }
 
 func (r *Receiver) close() (err error) {
+	defer r.meter.close()
 	r.fail(net.ErrClosed)
 	r.cancel()
 	if r.listener != nil {

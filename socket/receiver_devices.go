@@ -84,6 +84,15 @@ func (r *Receiver) keep(domain *session.Domain, giveBack func() error) {
 	}
 }
 
+func (d *receiverDevices) pinnedBytes() (total int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, domain := range d.domains {
+		total += domain.PinnedBytes()
+	}
+	return total
+}
+
 // close is called once no more domains can be made.
 func (d *receiverDevices) close() error {
 	d.end()

@@ -22,6 +22,7 @@ func (r *Receiver) listenRDMA(addr string) error {
 	config := r.config.session(r.config.BufferSize, cm.MaxRejectData)
 	config.SendDepth, config.MaxSendSGE = replySlots, 1
 	config.DomainFor = func(deviceName string) (*session.Domain, error) { return r.domainFor(deviceName, nil) }
+	config.HandshakeFailed = r.meter.failedHandshakes.Add
 	config.IsOurs = func(peerData []byte) bool {
 		g, err := parsePrivateData(peerData)
 		return err == nil && g.limit != noLimitSaid

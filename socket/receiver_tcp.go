@@ -46,6 +46,7 @@ func (r *Receiver) serveTCP(conn *net.TCPConn) {
 	g, frames, err := greet(ctx, conn, greeting{r.config.UserData, r.config.BufferSize})
 	if err != nil {
 		if r.ctx.Err() == nil {
+			r.meter.failedHandshakes.Add(err)
 			warn(r.config.Logger, "a sender's greeting failed", addr.String(), err)
 		}
 		return

@@ -25,6 +25,7 @@ type Sender struct {
 	// set is what waiters poll; nil over TCP.
 	set     *reactor.Set
 	closing func() error
+	meter   *meter
 
 	// mu is never held while calling a transport, whose completions take it.
 	mu      sync.Mutex
@@ -54,10 +55,13 @@ type Result struct {
 // DialSender connects to a Receiver at "host:port". The network is "rdma", "tcp", "tcp4" or "tcp6".
 // Over RDMA the peer may also be a message endpoint of libfabric's verbs provider.
 func DialSender(ctx context.Context, network, addr string, config Config) (*Sender, error) {
-	s := &Sender{}
+	s := &Sender{meter: new(meter)}
 	if err := s.dial(ctx, network, addr, config); err != nil {
+		failedDials.Add(err)
 		return nil, setupError("dial", network, err)
 	}
+	s.meter.connected(s.rdma != nil)
+	s.meter.join()
 	s.closing = sync.OnceValue(s.close)
 	return s, nil
 }
@@ -133,7 +137,7 @@ func (s *Sender) Send(key uint64, parts ...[]byte) error {
 	if err == ErrNoRoom {
 		return err
 	} else if err != nil {
-		return s.opError("send", err)
+		return s.meter.failed(s.opError("send", err))
 	}
 	if s.rdma != nil {
 		err = s.rdma.send(key, parts)
@@ -142,8 +146,9 @@ func (s *Sender) Send(key uint64, parts ...[]byte) error {
 	}
 	if err != nil {
 		s.withdrawKey()
-		return s.opError("send", err)
+		return s.meter.failed(s.opError("send", err))
 	}
+	s.meter.sent.count(size, s.rdma != nil)
 	return nil
 }
 
@@ -186,7 +191,7 @@ func (s *Sender) keyDone(key uint64, err error) {
 	defer s.mu.Unlock()
 	s.settle(err)
 	if err != nil {
-		err = s.opError("send", s.cause)
+		err = s.meter.failed(s.opError("send", s.cause))
 	}
 	s.results.Push(Result{Key: key, Err: err})
 	s.completed.Broadcast()
@@ -290,6 +295,7 @@ var errLingered = fault.Explain(net.ErrClosed, "the Sender was closed, and the p
 func (s *Sender) Close() error { return s.closing() }
 
 func (s *Sender) close() (err error) {
+	defer s.meter.close()
 	s.mu.Lock()
 	s.refuse(net.ErrClosed)
 	s.mu.Unlock()

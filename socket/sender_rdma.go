@@ -48,6 +48,7 @@ func (s *Sender) dialRDMA(ctx context.Context, addr string) error {
 	if s.peer.limit != noLimitSaid {
 		conn.AgreeOnSizes()
 	}
+	s.meter.follow(conn)
 	conn.Handle(s.rdma)
 	return nil
 }

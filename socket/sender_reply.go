@@ -13,9 +13,10 @@ import (
 func (s *Sender) Recv(ctx context.Context, p []byte) (int, error) {
 	reply, err := s.nextReply(ctx, len(p))
 	if err != nil {
-		return len(reply.Data), err
+		return len(reply.Data), s.meter.failed(err)
 	}
 	n := copy(p, reply.Data)
+	s.meter.received.copied(int64(n))
 	if s.rdma != nil {
 		s.rdma.conn.Release(&reply)
 	} else {

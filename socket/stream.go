@@ -81,8 +81,9 @@ type stream struct {
 	closed        atomic.Bool
 	writeFailed   atomic.Bool // whether a write has reported the end of the connection
 
-	in  reader
-	out writer
+	meter meter
+	in    reader
+	out   writer
 }
 
 // A direction is what reading and writing have in common.
@@ -116,7 +117,7 @@ func (s *stream) explain(d *direction, err error) error {
 	case err == io.EOF:
 		return err
 	case err == os.ErrDeadlineExceeded:
-		return d.timeout
+		return s.meter.failed(d.timeout)
 	case err == errWriteClosed:
 	case d == &s.out.direction:
 		s.writeFailed.Store(true)
@@ -124,7 +125,7 @@ func (s *stream) explain(d *direction, err error) error {
 	default:
 		err = aliased{err, syscall.ECONNRESET}
 	}
-	return s.opError(d.op, err)
+	return s.meter.failed(s.opError(d.op, err))
 }
 
 func (s *stream) LocalAddr() net.Addr  { return s.local }

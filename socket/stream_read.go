@@ -68,6 +68,9 @@ func (s *stream) Read(p []byte) (n int, err error) {
 	if err != nil {
 		return 0, s.explain(&r.direction, err)
 	}
+	if n > 0 {
+		s.meter.received.copied(int64(n))
+	}
 	return n, nil
 }
 
@@ -86,6 +89,7 @@ func (s *stream) WriteTo(w io.Writer) (total int64, err error) {
 		n = min(max(n, 0), offered)
 		r.consume(s.conn, n)
 		total += int64(n)
+		s.meter.received.zeroCopy(int64(n))
 		if err == nil && n < offered {
 			err = io.ErrShortWrite
 		}

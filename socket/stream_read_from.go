@@ -20,8 +20,11 @@ func (s *stream) ReadFrom(r io.Reader) (total int64, err error) {
 		}
 		// No lock is held, since r may block for longer than Close can wait.
 		n, readErr := r.Read(buffer.Bytes[:w.chunkSize])
-		n, err = w.adopt(buffer, n)
+		n, copied, err := w.adopt(buffer, n)
 		total += int64(n)
+		if n > 0 {
+			s.meter.sent.count(int64(n), !copied)
+		}
 		switch {
 		case err != nil:
 			return total, s.explain(&w.direction, err)
@@ -53,21 +56,22 @@ func (w *writer) borrow() (*bufpool.Buffer, error) {
 }
 
 // adopt writes the first n bytes of a borrowed buffer. It copies only what fits behind a pending chunk.
-func (w *writer) adopt(buffer *bufpool.Buffer, n int) (int, error) {
+func (w *writer) adopt(buffer *bufpool.Buffer, n int) (written int, copied bool, err error) {
 	w.mu.Lock()
 	defer w.unlock()
 	if n == 0 || w.pending != nil && n <= w.chunkSize-w.filled {
 		defer buffer.Release()
-		return w.write(buffer.Bytes[:n])
+		written, err = w.write(buffer.Bytes[:n])
+		return written, true, err
 	}
-	err := w.deadline.Err()
+	err = w.deadline.Err()
 	if err == nil {
 		err = w.sendPending(w.deadline, fullCredits, 0)
 	}
 	if err != nil {
 		buffer.Release()
-		return 0, err
+		return 0, false, err
 	}
 	w.pending, w.filled = buffer, n
-	return n, w.sendSoon()
+	return n, false, w.sendSoon()
 }

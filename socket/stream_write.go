@@ -92,6 +92,9 @@ func (s *stream) Write(p []byte) (int, error) {
 	w.mu.Lock()
 	n, err := w.write(p)
 	w.unlock()
+	if n > 0 {
+		s.meter.sent.copied(int64(n))
+	}
 	if err != nil {
 		err = s.explain(&w.direction, err)
 	}
@@ -195,7 +198,7 @@ func (w *writer) unacknowledged() int {
 	w.mu.Lock()
 	defer w.unlock()
 	count := w.filled
-	for age := range uint(w.queue.Status().Unacknowledged) {
+	for age := range uint(w.queue.Unacknowledged()) {
 		count += int(*w.size(w.chunks - 1 - age))
 	}
 	return count

@@ -31,7 +31,10 @@ type registration struct {
 func (p *PD) index(r *registration) {
 	if r.kind != region.None {
 		start := kernel.Address(r.memory)
-		r.indexed = &region.Region{Start: start, End: start + r.length, IOVA: r.iova, Key: r.lkey, Writable: r.access&LocalWrite != 0, Kind: r.kind}
+		r.indexed = &region.Region{
+			Start: start, End: start + r.length, IOVA: r.iova, Key: r.lkey, Writable: r.access&LocalWrite != 0, Kind: r.kind,
+			Pinned: r.kind != region.Device && r.access&OnDemand == 0,
+		}
 		p.regions.Add(r.indexed)
 	}
 }

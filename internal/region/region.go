@@ -27,6 +27,7 @@ type Region struct {
 	Key        uint32
 	Writable   bool
 	Kind       Kind
+	Pinned     bool // whether it locks memory of the host
 
 	serial  uint64
 	removed atomic.Bool
@@ -52,6 +53,7 @@ type Index struct {
 
 	mu     sync.Mutex // serializes updates
 	serial uint64
+	pinned uint64 // bytes
 }
 
 type node struct {
@@ -106,6 +108,7 @@ func (x *Index) Add(r *Region) {
 	if r.Kind != Allocated {
 		x.foreign.Add(1)
 	}
+	x.pinned += r.pinnedBytes()
 	before, after := x.root.Load().split(r)
 	x.root.Store(join(join(before, newNode(r, nil, nil)), after))
 }
@@ -115,10 +118,25 @@ func (x *Index) Remove(r *Region) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	r.removed.Store(true)
+	x.pinned -= r.pinnedBytes()
 	x.root.Store(join(x.root.Load().split(r)))
 	if r.Kind != Allocated {
 		x.foreign.Add(-1)
 	}
+}
+
+func (r *Region) pinnedBytes() uint64 {
+	if !r.Pinned {
+		return 0
+	}
+	return r.End - r.Start
+}
+
+// PinnedBytes returns the total length of the regions that lock memory of the host. Memory that is registered twice counts twice, as it does for the kernel.
+func (x *Index) PinnedBytes() int {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return int(x.pinned)
 }
 
 // AllAllocated reports whether every region is of the kind Allocated.

@@ -61,6 +61,23 @@ func (s *sentinel) Error() string { return s.text }
 // NewError is errors.New for a sentinel that is counted under a cause of its own.
 func NewError(cause, text string) error { return &sentinel{cause, text} }
 
+type caused struct {
+	error
+	cause *sentinel
+}
+
+func (c caused) Unwrap() []error { return []error{c.error, c.cause} }
+
+// WithDefaultCause returns err with the same text, but counted under the given cause unless it has a known one. It returns nil for nil.
+func WithDefaultCause(cause string, err error) error {
+	if err == nil || Cause(err) != otherCause {
+		return err
+	}
+	return caused{err, &sentinel{cause: cause}}
+}
+
+const otherCause = "other"
+
 // causes has the more specific errors first. Users keep the names in dashboards, so they never change.
 var causes = []struct {
 	err  error
@@ -90,6 +107,7 @@ var causes = []struct {
 	{syscall.EPIPE, "peer_closed"},
 	{io.ErrUnexpectedEOF, "peer_closed"},
 	{io.EOF, "peer_closed"},
+	{io.ErrShortBuffer, "short_buffer"},
 	{fault.ErrClosed, "closed"},
 	{net.ErrClosed, "closed"},
 }
@@ -108,5 +126,5 @@ func Cause(err error) string {
 	if _, is := errors.AsType[work.Status](err); is {
 		return "device_error"
 	}
-	return "other"
+	return otherCause
 }

@@ -70,6 +70,7 @@ func (q *Queue) enqueue(r *work.Send, size uint32, s *submission, mode Mode) *li
 	if mode&(charged|inOrder) != 0 {
 		if q.uncredited.first != nil || mode&charged != 0 && q.credits == 0 {
 			q.uncredited.insert(q.newEntry(r, s, mode), nil)
+			q.stall.begin()
 			q.creditFreed.Broadcast() // they line up behind it
 			return &q.uncredited
 		}
@@ -158,6 +159,9 @@ func (q *Queue) countUnattended(sign int) {
 
 func (q *Queue) discard(l *list, e *entry) {
 	l.remove(e)
+	if l == &q.uncredited {
+		q.stall.end()
+	}
 	q.count(e, -1)
 	if q.spareCount < keptEntries {
 		e.to, e.next, q.spareEntries = submission{}, q.spareEntries, e
@@ -172,6 +176,7 @@ func (q *Queue) advance() {
 			q.credits--
 		}
 		q.uncredited.remove(e)
+		q.stall.end()
 		q.overflow.insert(e, nil)
 	}
 	for e := q.overflow.first; e != nil && q.state == running && q.hasRoom(); e = q.overflow.first {

@@ -52,7 +52,7 @@ func (q *Queue) Do(ctx context.Context, r *work.Send, mode Mode) (p Pending, err
 	}
 	err = ctx.Err()
 	q.mu.Lock()
-	if err == nil && mode == 0 && q.tryPost(r, 0) {
+	if err == nil && mode&^Copied == 0 && q.tryPost(r, mode) {
 		p.ticket = q.staged
 		q.mu.Unlock()
 		q.poller.Poll()
@@ -195,25 +195,28 @@ func (q *Queue) Withdraw(p Pending) (last Ticket, whole bool) {
 }
 
 // Stage is Submit for a request that is no message, and waits until that has a ticket. After an error, to has been called or is about to be.
-func (q *Queue) Stage(ctx context.Context, r *work.Send, to Completer) (Ticket, error) {
+func (q *Queue) Stage(ctx context.Context, r *work.Send, to Completer, mode Mode) (Ticket, error) {
 	q.mu.Lock()
-	if to == nil && q.tryPost(r, 0) {
-		t := q.staged
-		q.mu.Unlock()
-		return t, nil
+	if !q.tryPost(r, mode) {
+		return q.stageWhenRoom(ctx, r, to, mode)
 	}
-	return q.stageWhenRoom(ctx, r, to)
+	t := q.staged
+	if to != nil {
+		*q.notices.Extend() = notice{ticket: t, to: to}
+	}
+	q.mu.Unlock()
+	return t, nil
 }
 
 // stageWhenRoom unlocks mu.
-func (q *Queue) stageWhenRoom(ctx context.Context, r *work.Send, to Completer) (Ticket, error) {
+func (q *Queue) stageWhenRoom(ctx context.Context, r *work.Send, to Completer, mode Mode) (Ticket, error) {
 	s := submission{to: to, untilStaged: true}
 	if !q.hasRoom() {
 		q.mu.Unlock()
 		q.set.Poll()
 		q.mu.Lock()
 	}
-	err := q.submit(r, &s, awaited)
+	err := q.submit(r, &s, mode|awaited)
 	if err == nil && s.op != nil {
 		return q.awaitTicket(ctx, &s)
 	}

@@ -31,6 +31,8 @@ type flowControl struct {
 	// onCredits is called once there are wantedCredits. While it is set, the queue holds its pollers.
 	onCredits     func()
 	wantedCredits int
+
+	stall stallClock
 }
 
 // Agree sets the terms, before any message is submitted.
@@ -85,10 +87,18 @@ func (q *Queue) awaitCredit(ctx context.Context, op work.Op, size uint64) error 
 		if !q.lacksCredit() || q.uncredited.first != nil {
 			return nil
 		}
-		if err := q.creditFreed.Wait(ctx, q.set, &q.mu); err != nil {
+		if err := q.stallOn(ctx, &q.creditFreed); err != nil {
 			return err
 		}
 	}
+}
+
+// stallOn waits for a change in the credits, with the stall clock running.
+func (q *Queue) stallOn(ctx context.Context, changed *reactor.Cond) error {
+	q.stall.begin()
+	err := changed.Wait(ctx, q.set, &q.mu)
+	q.stall.end()
+	return err
 }
 
 func (q *Queue) offerCredit() {
@@ -168,7 +178,7 @@ func (q *Queue) AwaitCredits(ctx context.Context, count int) error {
 		case q.credits >= count:
 			return nil
 		}
-		if err := q.creditsRose.Wait(ctx, q.set, &q.mu); err != nil {
+		if err := q.stallOn(ctx, &q.creditsRose); err != nil {
 			return err
 		}
 	}

@@ -41,7 +41,7 @@ func (q *Queue) obstacle(r *work.Send) Ticket {
 		return 0
 	}
 	for t := q.staged; t > q.retired; t-- {
-		switch op := q.slot(t - 1).op; {
+		switch op := q.slot(t - 1).op(); {
 		case atomics.Has(op): // which has waited for those before it
 			return 0
 		case op != work.OpRead:

@@ -20,7 +20,6 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fifo"
 	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/uverbs"
-	"github.com/pureverbs/pureverbs/work"
 )
 
 var verbs = bridge.Get[uverbs.Device, uverbs.PD, uverbs.CQ, uverbs.QP]()
@@ -44,13 +43,6 @@ const (
 	ended         // every request has had its outcome
 )
 
-// A slot describes a request from when it is staged until it is retired.
-type slot struct {
-	messagesBefore uint32
-	op             work.Op
-	isMessage      bool
-}
-
 // A Queue is the sending half of a connection. Init must come first.
 type Queue struct {
 	qp     *uverbs.QP
@@ -70,13 +62,13 @@ type Queue struct {
 	slots           []slot // by a request's ID
 	capacity        Ticket // of the queue, less one slot for the escape that a request may need
 	staged, retired Ticket // retired counts only successes
-	messages        uint32 // staged so far
 	hasLast         bool   // whether the end of the messages is submitted
 	batch
 	backlog
 	flowControl
 	notices  fifo.Queue[notice] // by ticket
 	spareOps *Op
+	traffic  [slotKinds]traffic
 }
 
 // Init prepares the queue for a queue pair. Its waiters poll set, which has one poller. broken is called, in a goroutine of its own, if a post fails for good.
@@ -93,22 +85,6 @@ func (q *Queue) Init(qp *uverbs.QP, depth int, set *reactor.Set, broken func(err
 	return nil
 }
 
-func (q *Queue) slot(id Ticket) *slot { return &q.slots[id&Ticket(len(q.slots)-1)] }
-
-func (q *Queue) hasRoom() bool { return q.staged-q.retired < q.capacity }
-
-// takeSlot counts a request as staged.
-func (q *Queue) takeSlot(op work.Op, mode Mode) {
-	isMessage := mode&counted != 0
-	*q.slot(q.staged) = slot{messagesBefore: q.messages, op: op, isMessage: isMessage}
-	q.staged++
-	if isMessage {
-		q.messages++
-	} else if op == work.OpRead {
-		q.lastRead = q.staged
-	}
-}
-
 // HasSucceeded reports whether a ticket's request is known to have succeeded. After the end it is always false.
 func (q *Queue) HasSucceeded(t Ticket) bool { return q.progress.Load()+1 > uint64(t) }
 
@@ -116,20 +92,11 @@ func (q *Queue) HasSucceeded(t Ticket) bool { return q.progress.Load()+1 > uint6
 type Status struct {
 	Staged, Retired Ticket
 	HasRoom         bool
-	// Unacknowledged counts the last messages, which the peer is not known to have. Their end is not one of them.
-	Unacknowledged int
 }
 
 // Status returns the present state.
 func (q *Queue) Status() Status {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	status := Status{Staged: q.staged, Retired: q.retired, HasRoom: q.hasRoom(), Unacknowledged: q.unstagedMessages}
-	if q.retired < q.staged {
-		status.Unacknowledged += int(q.messages - q.slot(q.retired).messagesBefore)
-	}
-	if q.hasLast && status.Unacknowledged > 0 {
-		status.Unacknowledged--
-	}
-	return status
+	return Status{Staged: q.staged, Retired: q.retired, HasRoom: q.hasRoom()}
 }

@@ -88,8 +88,14 @@ var fetching = provider.Ops(work.OpRead, work.OpFetchAdd, work.OpCompareSwap, wo
 func (q *Queue) Received(messages uint16) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	for id := q.retired; id < q.staged && !fetching.Has(q.slot(id).op); id++ {
-		if s := q.slot(id); s.isMessage && uint16(s.messagesBefore+1) == messages {
+	total, pending := q.stagedMessages()
+	number := uint16(total) - uint16(pending)
+	for id := q.retired; id < q.staged && !fetching.Has(q.slot(id).op()); id++ {
+		if !q.slot(id).isNumbered() {
+			continue
+		}
+		number++
+		if number == messages {
 			q.retire(id + 1)
 			return
 		}

@@ -227,8 +227,8 @@ func TestOnlyMessagesWaitForCredits(t *testing.T) {
 	expect.OK(t, r.Start(&op, []work.Send{message(0), message(1), message(2), write, message(3)}))
 	r.do(t, write)
 	r.wantReceived(t, 0, 1)
-	if status := r.Status(); r.waiting != 3 || status.Unacknowledged != 2 {
-		t.Errorf("got %+v, want 3 requests waiting, of which 2 are messages", status)
+	if messages := r.Unacknowledged(); r.waiting != 3 || messages != 2 {
+		t.Errorf("%d requests wait, of which %d are messages; want 3 and 2", r.waiting, messages)
 	}
 	r.poller.Exclusively(func() {
 		if r.AddCredits(3) || !r.AddCredits(2) {

@@ -23,6 +23,8 @@ const (
 	Control
 	// Last is for the end of the messages. It counts as one and follows them all, but needs no credit.
 	Last
+	// Copied says, for the statistics, that the request's SGEs name a copy of the program's memory.
+	Copied
 
 	counted // a message of the program's, or the last
 	charged // it needs a credit
@@ -84,7 +86,7 @@ func (q *Queue) tryPost(r *work.Send, mode Mode) bool {
 		if Length(r)-1 >= uint64(q.terms.MaxMessage) || q.sealed || q.lacksCredit() {
 			return false
 		}
-		mode = q.messageMode
+		mode |= q.messageMode
 	}
 	r.ID, r.Flags = uint64(q.staged), r.Flags&^work.Unsignaled
 	if _, err := q.qp.PostSend(unsafe.Slice(r, 1)...); err != nil {
@@ -94,7 +96,7 @@ func (q *Queue) tryPost(r *work.Send, mode Mode) bool {
 	if mode&charged != 0 {
 		q.credits--
 	}
-	q.takeSlot(r.Op, mode)
+	q.takeSlot(r, slotFor(r.Op, mode))
 	return true
 }
 

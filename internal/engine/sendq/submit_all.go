@@ -87,13 +87,10 @@ func (q *Queue) postAll(reqs []work.Send) {
 	for len(reqs) > 0 {
 		n := min(len(reqs), len(run))
 		for i := range reqs[:n] {
-			r, mode := &run[i%directRun], Mode(0)
+			r := &run[i%directRun]
 			run[i%directRun] = reqs[i]
 			r.ID, r.Flags = uint64(q.staged), r.Flags|work.Unsignaled
-			if IsMessage(r.Op) {
-				mode = counted
-			}
-			q.takeSlot(r.Op, mode)
+			q.takeSlot(r, slot(r.Op))
 		}
 		run[n-1].Flags &^= work.Unsignaled
 		if q.state == running {

@@ -61,7 +61,7 @@ func (c *Conn) Send(ctx context.Context, op work.Op, p []byte, imm uint32) error
 		c.queue.Unreserve()
 		return c.explain(err)
 	}
-	pending, err := c.queue.Do(ctx, &work.Send{Op: op, Imm: imm, Local: []work.SGE{m.SGE}}, sendq.Reserved)
+	pending, err := c.queue.Do(ctx, &work.Send{Op: op, Imm: imm, Local: []work.SGE{m.SGE}}, sendq.Reserved|sendq.Copied)
 	return c.conclude(&call{pending: pending, buffer: m.Buffer}, nil, err)
 }
 

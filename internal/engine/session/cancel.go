@@ -7,11 +7,12 @@ import (
 	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
 	"github.com/pureverbs/pureverbs/internal/engine/sendq"
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/tally"
 )
 
 var (
 	// ErrInterrupted means that the connection ended because a posted operation was cancelled.
-	ErrInterrupted = errors.New("a posted operation was cancelled")
+	ErrInterrupted = tally.NewError("interrupted", "a posted operation was cancelled")
 	// ErrMayComplete means that only the wait for an operation was given up.
 	ErrMayComplete = errors.New("the operation may still take effect")
 )

@@ -89,6 +89,8 @@ type Config struct {
 	IsOurs func(peerData []byte) bool
 
 	Logger *slog.Logger
+	// HandshakeFailed, if set, is called by a Listener for each handshake that fails, unless the dialer is expected to come again.
+	HandshakeFailed func(error)
 
 	overTCP     bool // Dial or Listen has met the peer over TCP
 	pathKnown   bool // QP holds the kernel's choice of path already

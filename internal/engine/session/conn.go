@@ -49,6 +49,8 @@ type Conn struct {
 	sizesAgreed bool // whether every message is known to fit its buffer
 	// windowShare is the memory that backs the window, until teardown.
 	windowShare *windowShare
+	// handshakeTraffic is what the send queue had counted when the handshake ended.
+	handshakeTraffic sendq.Stats
 }
 
 // terms is what follows from the two hellos.

@@ -1,10 +1,10 @@
 package session
 
 import (
-	"errors"
 	"io"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/tally"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -29,14 +29,14 @@ const (
 )
 
 // ErrProtocol means that the peer sent what no correct one would.
-var ErrProtocol = errors.New("the peer broke the protocol")
+var ErrProtocol = tally.NewError("protocol", "the peer broke the protocol")
 
 func protocolError(format string, args ...any) error {
 	return fault.Explain(ErrProtocol, "the peer broke the protocol: "+format, args...)
 }
 
 // ErrPeerClosed means that the peer closed the connection on purpose.
-var ErrPeerClosed = errors.New("the peer closed the connection")
+var ErrPeerClosed = tally.NewError("peer_closed", "the peer closed the connection")
 
 func controlRequest(kind uint32, value uint16) work.Send {
 	return work.Send{Op: work.OpWriteImm, Imm: controlMark | kind | uint32(value)}

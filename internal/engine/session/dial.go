@@ -187,6 +187,7 @@ func (s *messageStream) write(frame []byte) error {
 		}
 		frame = frame[n:]
 	}
+	s.conn.discountSent()
 	return nil
 }
 
@@ -199,6 +200,7 @@ func (s *messageStream) Read(p []byte) (int, error) {
 		if result.Err != nil {
 			return 0, fmt.Errorf("receive the handshake: %w", result.Err)
 		}
+		s.conn.discountReceived(result.Len)
 		s.unread = s.piece[:result.Len]
 	}
 	n := copy(p, s.unread)

@@ -132,6 +132,11 @@ func (c *Conn) takeArrival() (a Arrival, found bool) {
 	a = Arrival{Conn: c, Owner: c.owner}
 	if c.inbox.Len() > 0 {
 		a.Message, found = c.inbox.Pop(), true
+		if a.buffer == onHeap {
+			c.traffic.copiedBytes += uint64(len(a.Data))
+		} else {
+			c.traffic.zeroCopyBytes += uint64(len(a.Data))
+		}
 	} else if end := c.untoldEnd(); end != nil {
 		a.Err, c.told, found = end, end, true
 	}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/handshake"
+	"github.com/pureverbs/pureverbs/internal/tally"
 )
 
 // A hello is what each side says of itself before the queue pairs are connected.
@@ -187,6 +188,7 @@ func (c *Conn) judge(ctx context.Context, clock *dialerClock) (answer []byte, re
 	if c.config.Accept != nil {
 		answer, refusal = c.config.Accept(ctx, c)
 	}
+	refusal = tally.WithDefaultCause("rejected", refusal)
 	if refusal == nil && len(answer) > MaxUserData {
 		refusal = fault.Exceeded("answer", len(answer), MaxUserData, "the accept hook's answer has %d bytes, but the limit is %d", len(answer), MaxUserData)
 	}

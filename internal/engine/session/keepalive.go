@@ -2,6 +2,7 @@ package session
 
 import (
 	"github.com/pureverbs/pureverbs/internal/engine/reactor"
+	"github.com/pureverbs/pureverbs/internal/engine/sendq"
 	"github.com/pureverbs/pureverbs/work"
 )
 
@@ -52,7 +53,7 @@ func (c *Conn) lookAtIdleTime() int {
 	k.idle += k.step
 	patience := int((c.config.KeepAlive-1)/reactor.TickInterval) + 1
 	if k.idle >= patience {
-		_ = c.queue.Submit(&work.Send{Op: work.OpWrite}, nil, 0, 0) // which fails only after the end
+		_ = c.queue.Submit(&work.Send{Op: work.OpWrite}, nil, 0, sendq.Control) // which fails only after the end
 		k.activity, k.idle = activity+1, 0
 	}
 	return min(patience-k.idle, longestStep)

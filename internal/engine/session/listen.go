@@ -174,11 +174,13 @@ func (l *Listener) reserveMemory(ctx context.Context, clock *dialerClock, config
 	return clock.explain(err)
 }
 
-// logFailure warns of a failed handshake, unless it is the dialer's own choice or the dialer comes again.
-func (l *Listener) logFailure(peer netip.AddrPort, err error, harmless bool) {
+// reportFailure logs and counts a failed handshake. It only logs, at level Debug, one that the dialer chose to end or will repeat.
+func (l *Listener) reportFailure(peer netip.AddrPort, err error, harmless bool) {
 	level := slog.LevelWarn
 	if _, withdrawn := errors.AsType[*RejectError](err); withdrawn || harmless || errors.Is(err, ErrTryAgain) {
 		level = slog.LevelDebug
+	} else if l.config.HandshakeFailed != nil {
+		l.config.HandshakeFailed(err)
 	}
 	l.config.logger().Log(background, level, "RDMA handshake failed", slog.String("peer", peer.String()), slog.Any("error", err))
 }

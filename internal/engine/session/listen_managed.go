@@ -25,7 +25,7 @@ func (l *Listener) serveManaged() {
 			c, err := l.answer(ctx, clock, request)
 			if err != nil {
 				asksAgain := errors.Is(err, syscall.EMSGSIZE) && (!l.config.Foreign || l.config.IsOurs != nil && l.config.IsOurs(request.PeerData()))
-				l.logFailure(request.RemoteAddr(), clock.explain(err), asksAgain)
+				l.reportFailure(request.RemoteAddr(), clock.explain(err), asksAgain)
 			}
 			return c, err
 		})

@@ -96,5 +96,5 @@ func (l *Listener) dropStream(n *negotiation, err error) {
 	_ = n.stream.Close() // err matters more
 	_, remote := tcpAddrs(n.stream)
 	// A dialer leaves without a word if another of its attempts has won.
-	l.logFailure(remote, err, n.theirs == hello{} && errors.Is(err, io.ErrUnexpectedEOF))
+	l.reportFailure(remote, err, n.theirs == hello{} && errors.Is(err, io.ErrUnexpectedEOF))
 }

@@ -173,7 +173,7 @@ func (n *negotiation) try(ctx context.Context, own localEnd, peer advert, partit
 		ctx, cancel = context.WithTimeout(ctx, proofTime)
 		defer cancel()
 	}
-	if err = c.Do(ctx, work.Send{Op: work.OpWrite}); err != nil {
+	if err = c.prove(ctx); err != nil {
 		err = pairError{explainSilence(err)}
 	}
 	if _, err := n.swap(frameProven, nil, err); err != nil {

@@ -7,7 +7,6 @@ import (
 	"io"
 
 	"github.com/pureverbs/pureverbs/uverbs"
-	"github.com/pureverbs/pureverbs/work"
 )
 
 // runWithoutOffers is the handshake with a peer of the first release, in which each side picks one port by itself.
@@ -45,7 +44,7 @@ func (n *negotiation) shakeHands(ctx context.Context, c *Conn) error {
 	if err := n.conclude(ctx, c); err != nil {
 		return err
 	}
-	refusal := c.Do(ctx, work.Send{Op: work.OpWrite})
+	refusal := c.prove(ctx)
 	if refusal != nil {
 		refusal = fmt.Errorf("the stream works, but the RDMA path does not, and the peer is too old to try other ports; set Device on both sides: %w", explainSilence(refusal))
 	}

@@ -44,6 +44,7 @@ type recvQueue struct {
 	peerEnded bool
 	goodbye   *goodbye // or nil
 	escaped   bool     // only the sink uses it
+	traffic   recvTraffic
 }
 
 func (c *Conn) prepareReceives() error {
@@ -118,6 +119,7 @@ func (c *Conn) received(wc *work.Completion) {
 
 	c.mu.Lock()
 	c.arrived++
+	c.traffic.count(len(m.Data))
 	switch handler := c.handler; {
 	case !c.isWelcome():
 		c.refuseMessage()
@@ -257,6 +259,7 @@ func (c *Conn) copyOut(p []byte) Result {
 	}
 	m := *first
 	c.inbox.Drop()
+	c.traffic.copiedBytes += uint64(len(m.Data))
 	c.mu.Unlock()
 	copy(p, m.Data)
 	c.Release(&m)

@@ -75,6 +75,7 @@ func (c *Conn) receivedDirect(wc *work.Completion) {
 	r := c.direct.posted.Pop()
 	if !isControl {
 		c.arrived++
+		c.traffic.count(result.Len)
 	}
 	switch {
 	case isControl && c.peerEnded && c.direct.posted.Len() == 0:
@@ -107,6 +108,7 @@ func (c *Conn) postAgain(r directRecv) {
 func (c *Conn) endDirect(r directRecv, result Result) {
 	c.readable.Broadcast()
 	if r.copied == nil {
+		c.traffic.zeroCopyBytes += uint64(result.Len)
 		c.mu.Unlock()
 		r.to.Received(result)
 		return

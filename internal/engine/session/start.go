@@ -11,7 +11,7 @@ import (
 // device's until the ticket's request has ended. After an error the ticket is that of the last piece to go, or 0.
 func (c *Conn) StartTransfer(ctx context.Context, op work.Op, remote work.Remote, p []byte) (last sendq.Ticket, err error) {
 	if op == work.OpWrite && len(p) <= MaxInline && c.copies.MayInline(p) {
-		return c.queue.Stage(ctx, &work.Send{Op: op, Inline: p, Remote: remote}, nil)
+		return c.queue.Stage(ctx, &work.Send{Op: op, Inline: p, Remote: remote}, nil, 0)
 	}
 	for offset := 0; offset < len(p); {
 		rest := p[offset:]
@@ -19,14 +19,17 @@ func (c *Conn) StartTransfer(ctx context.Context, op work.Op, remote work.Remote
 		if err != nil {
 			return last, c.explain(err)
 		}
-		var to sendq.Completer
+		var (
+			to   sendq.Completer
+			mode sendq.Mode
+		)
 		if m.Buffer != nil {
-			to = m.Buffer
+			to, mode = m.Buffer, sendq.Copied
 			if op == work.OpRead {
 				m.Buffer.CopyTo = rest[:m.SGE.Len]
 			}
 		}
-		ticket, err := c.queue.Stage(ctx, &work.Send{Op: op, Local: []work.SGE{m.SGE}, Remote: remote.Slice(offset, len(p))}, to)
+		ticket, err := c.queue.Stage(ctx, &work.Send{Op: op, Local: []work.SGE{m.SGE}, Remote: remote.Slice(offset, len(p))}, to, mode)
 		if err != nil {
 			return last, err
 		}

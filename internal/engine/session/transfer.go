@@ -57,6 +57,7 @@ func (c *Conn) Transfer(ctx context.Context, op work.Op, remote work.Remote, p [
 		r      work.Send // filled in place, since a literal would be copied
 		local  [1]work.SGE
 		buffer *bufpool.Buffer
+		mode   sendq.Mode
 	)
 	r.Op, r.Imm, r.Remote = op, imm, remote
 	switch {
@@ -83,13 +84,13 @@ func (c *Conn) Transfer(ctx context.Context, op work.Op, remote work.Remote, p [
 		if err != nil {
 			return c.explain(err)
 		}
-		local[0] = buffer.SGE(len(p))
+		local[0], mode = buffer.SGE(len(p)), sendq.Copied
 		if r.Op != work.OpRead {
 			copy(buffer.Bytes, p)
 			p = nil
 		}
 	}
-	pending, err := c.queue.Do(ctx, &r, 0)
+	pending, err := c.queue.Do(ctx, &r, mode)
 	if err != nil {
 		return c.conclude(&call{pending: pending, lendsMemory: buffer == nil && r.Local != nil, buffer: buffer}, p, err)
 	}
@@ -185,6 +186,9 @@ func (c *Conn) beginPiece(ctx context.Context, t *transfer, p []byte) (begun boo
 		mode = sendq.Reserved
 	} else if t.op == work.OpWriteImm {
 		r.Op = work.OpWrite
+	}
+	if m.Buffer != nil {
+		mode |= sendq.Copied
 	}
 	if next.pending, err = c.queue.Post(ctx, r, mode); err != nil {
 		return false, next.end(nil, err)

@@ -1,0 +1,77 @@
+package sendq
+
+import "github.com/pureverbs/pureverbs/work"
+
+// A slot describes a request from when it is staged until it is retired. It holds the
+// request's work.Op and its mode Copied, or else is one of the two constants below.
+type slot uint8
+
+const (
+	slotControl = slot(work.OpRecvWrite) + 1 + iota // a request with the mode Control
+	slotLast                                        // the request with the mode Last
+
+	slotKinds = 2 * Copied
+	_         = slot(Copied) - 1 - slotLast // the two parts of a slot must not overlap
+)
+
+func slotFor(op work.Op, mode Mode) slot {
+	switch {
+	case mode&(Control|Last) == 0:
+		return slot(op) | slot(mode&Copied)
+	case mode&Last != 0:
+		return slotLast
+	}
+	return slotControl
+}
+
+func (s slot) op() work.Op { return work.Op(s &^ slot(Copied)) }
+
+// isNumbered reports whether the peer includes the request in its count of messages.
+func (s slot) isNumbered() bool { return s == slotLast || IsMessage(s.op()) }
+
+func (q *Queue) slot(id Ticket) *slot { return &q.slots[id&Ticket(len(q.slots)-1)] }
+
+func (q *Queue) hasRoom() bool { return q.staged-q.retired < q.capacity }
+
+// takeSlot gives a request its place in the queue, and adds it to the statistics. mu is held.
+func (q *Queue) takeSlot(r *work.Send, s slot) {
+	*q.slot(q.staged) = s
+	q.staged++
+	if r.Op == work.OpRead {
+		q.lastRead = q.staged
+	}
+	t := &q.traffic[s%slot(slotKinds)]
+	t.requests++
+	t.inlineBytes += uint64(len(r.Inline))
+	for i := range r.Local {
+		t.localBytes += uint64(r.Local[i].Len)
+	}
+}
+
+// stagedMessages returns how many messages have ever been staged, and how many of those are not retired. mu is held.
+func (q *Queue) stagedMessages() (total uint64, pending int) {
+	for s := range slot(slotKinds) {
+		if s.isNumbered() {
+			total += q.traffic[s].requests
+		}
+	}
+	for id := q.retired; id < q.staged; id++ {
+		if q.slot(id).isNumbered() {
+			pending++
+		}
+	}
+	return total, pending
+}
+
+// Unacknowledged returns how many of the newest messages the peer is not known to have.
+// It does not count the request with the mode Last.
+func (q *Queue) Unacknowledged() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	_, count := q.stagedMessages()
+	count += q.unstagedMessages
+	if q.hasLast && count > 0 {
+		count--
+	}
+	return count
+}
