@@ -25,12 +25,18 @@ type Bar struct {
 // positive. It draws only if w, usually standard error, is a terminal. Call
 // Finish before writing anything else there.
 func Start(w io.Writer, label string, total int64) *Bar {
-	if file, ok := w.(*os.File); ok && os.Getenv("TERM") != "dumb" {
-		if columns := terminalColumns(file); columns > 0 {
-			return start(w, label, total, columns)
-		}
+	if columns := Columns(w); columns > 0 {
+		return start(w, label, total, columns)
 	}
 	return &Bar{finish: func() {}}
+}
+
+// Columns returns the width of w if that is a terminal which can be redrawn, and otherwise 0.
+func Columns(w io.Writer) int {
+	if file, ok := w.(*os.File); ok && os.Getenv("TERM") != "dumb" {
+		return terminalColumns(file)
+	}
+	return 0
 }
 
 func start(w io.Writer, label string, total int64, columns int) *Bar {
