@@ -4,7 +4,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"net"
 	"os"
 	"slices"
@@ -22,14 +21,6 @@ import (
 )
 
 // decodeOutput parses what a command printed with --json.
-func decodeOutput[T any](t testing.TB, o outcome) (value T) {
-	t.Helper()
-	if err := json.Unmarshal([]byte(o.stdout), &value); err != nil {
-		t.Fatalf("%v in %+v", err, o)
-	}
-	return value
-}
-
 // wantFinding looks for one that starts with head, "SEVERITY CHECK DEVICE", and holds texts.
 func (o outcome) wantFinding(t testing.TB, status int, head string, texts ...string) {
 	t.Helper()

@@ -15,7 +15,7 @@ import (
 func FuzzCommandLine(f *testing.F) {
 	for _, line := range []string{
 		"bench write_bw -s 1M -n 100 -l 10 -Q 5 -c uc host", "bench atomic_lat -A cmp_and_swap -D 4 -f 1 --json", "bench send_bw -FT5",
-		"cast --members m --rank 1 --algorithm tree --timeout 1s f", "demo -d a", "devices -v --json", "doctor [fe80::1%a]:1",
+		"cast --members m --rank 1 --algorithm tree --timeout 1s f", "counters -d a,b -i 0.5 -n 2", "demo -d a", "devices -v --json", "doctor [fe80::1%a]:1",
 		"link add a b", "link delete a", "pingpong --transport ud -g 1 -s 1K [::1]", "pingpong --srq -q 3 -r 9",
 		"rping -c -a ::1 -I b -S 30 -C 1 -vV", "topo -n 3 --load", "help link add", "--version", "completion zsh", "--\x1b[2J",
 	} {

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/perftest"
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/portcounters"
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/railbench"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -25,9 +26,12 @@ const interfaceRecord = "testdata/interface.txt"
 var jsonOutputs = map[string]reflect.Type{
 	"bench TEST":     reflect.TypeFor[perftest.Report](),
 	"bench transfer": reflect.TypeFor[railbench.Report](),
+	"counters":       reflect.TypeFor[portcounters.Report](),
+	"demo":           reflect.TypeFor[demoReport](),
 	"devices":        reflect.TypeFor[[]listedDevice](),
 	"doctor":         reflect.TypeFor[reportJSON](),
 	"topo":           reflect.TypeFor[topology](),
+	"version":        reflect.TypeFor[build](),
 }
 
 func TestInterfaceIsAsRecorded(t *testing.T) {

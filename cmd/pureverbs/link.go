@@ -18,6 +18,8 @@ func newLinkCommand() *cobra.Command {
 		Example: "  sudo pureverbs link add rxe0 eth0",
 		Args:    namedArgs("NAME", "NETDEV"),
 		RunE:    func(_ *cobra.Command, args []string) error { return link.Add(args[0], args[1]) },
+
+		ValidArgsFunction: completeLinkToAdd,
 	}, &cobra.Command{
 		Use:     "del NAME",
 		Aliases: []string{"delete"},
@@ -25,6 +27,8 @@ func newLinkCommand() *cobra.Command {
 		Example: "  sudo pureverbs link del rxe0",
 		Args:    namedArgs("NAME"),
 		RunE:    func(_ *cobra.Command, args []string) error { return link.Delete(args[0]) },
+
+		ValidArgsFunction: completeLinkToDelete,
 	})
 	return cmd
 }

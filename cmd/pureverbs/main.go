@@ -19,6 +19,7 @@ func subcommands() []*cobra.Command {
 	return []*cobra.Command{
 		newBenchCommand(),
 		newCastCommand(),
+		newCountersCommand(),
 		newDemoCommand(),
 		newDevicesCommand(),
 		newDoctorCommand(),
@@ -97,6 +98,9 @@ func runRoot(ctx context.Context, root *cobra.Command, args []string) int {
 	root.SetArgs(append([]string{}, args...)) // cobra takes nil for os.Args
 	var started bool
 	prepare(root, &started)
+	if isCompletionRequest(args) {
+		addCompletions(root)
+	}
 
 	cmd, err := root.ExecuteContextC(ctx)
 	if err == nil {

@@ -2,8 +2,8 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
-	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -34,6 +34,14 @@ func (o outcome) want(t *testing.T, status int, texts ...string) {
 			t.Errorf("the output lacks %q:\n%s%s", text, o.stdout, o.stderr)
 		}
 	}
+}
+
+func decodeOutput[T any](t testing.TB, o outcome) (value T) {
+	t.Helper()
+	if err := json.Unmarshal([]byte(o.stdout), &value); err != nil {
+		t.Fatalf("%v in %+v", err, o)
+	}
+	return value
 }
 
 func TestHelpEverywhere(t *testing.T) {
@@ -82,14 +90,6 @@ func TestFailureAndSignalStatus(t *testing.T) {
 	ctx, cancel := context.WithCancelCause(t.Context())
 	cancel(signalError{syscall.SIGINT})
 	execute(ctx, "link", "add", "a/b", "eth0").want(t, 130, "stopped by a signal")
-}
-
-func TestVersion(t *testing.T) {
-	got := execute(t.Context(), "version")
-	got.want(t, 0, runtime.Version(), runtime.GOARCH)
-	if flag := execute(t.Context(), "--version"); flag != got {
-		t.Errorf("--version gives %+v, version %+v", flag, got)
-	}
 }
 
 func TestPrintable(t *testing.T) {

@@ -1,4 +1,4 @@
-// Package demo runs every RDMA operation on one device and checks the outcome.
+// Package demo runs every RDMA operation between two queue pairs of one device, and checks all their memory after each.
 package demo
 
 import (
@@ -10,14 +10,14 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// patience bounds a step, since an unreliable transport loses a message in silence.
-const patience = 30 * time.Second
+// stepTimeout bounds a step, since an unreliable transport can lose a message without reporting it.
+const stepTimeout = 30 * time.Second
 
 // A Result is an operation that passed, or that the device lacks.
 type Result struct {
-	Operation string
-	Bytes     int
-	Supported bool
+	Operation string `json:"operation"`
+	Bytes     int    `json:"bytes"`
+	Supported bool   `json:"supported"`
 }
 
 // Run stops at the first operation that fails, and returns the results before it.
@@ -40,7 +40,8 @@ func Run(ctx context.Context, device *uverbs.Device) (results []Result, err erro
 			if err := p.close(); err != nil {
 				return results, err
 			}
-			if p, err = newPair(device, step.transport); err != nil {
+			p, err = newPair(device, step.transport)
+			if err != nil {
 				return results, err
 			}
 		}
@@ -56,7 +57,7 @@ func Run(ctx context.Context, device *uverbs.Device) (results []Result, err erro
 // try runs a step on fresh random memory, and then compares all of it, so that
 // a byte written in the wrong place shows as well as a wrong one.
 func (p *pair) try(ctx context.Context, s step) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("no completion in %v", patience))
+	ctx, cancel := context.WithTimeoutCause(ctx, stepTimeout, fmt.Errorf("no completion in %v", stepTimeout))
 	defer cancel()
 	p.near.scramble()
 	p.far.scramble()

@@ -36,7 +36,8 @@ func newPair(device *uverbs.Device, transport uverbs.Transport) (*pair, error) {
 		return nil, err
 	}
 	p := &pair{transport: transport, pd: pd}
-	if err = p.near.open(pd, transport); err == nil {
+	err = p.near.open(pd, transport)
+	if err == nil {
 		err = p.far.open(pd, transport)
 	}
 	if err == nil {
@@ -75,10 +76,12 @@ func (s *side) open(pd *uverbs.PD, transport uverbs.Transport) (err error) {
 			access |= right
 		}
 	}
-	if s.mr, err = pd.Alloc(regionSize, access); err != nil {
+	s.mr, err = pd.Alloc(regionSize, access)
+	if err != nil {
 		return err
 	}
-	if s.cq, err = pd.Device().NewCQ(uverbs.CQConfig{Size: 2 * batchSize}); err != nil {
+	s.cq, err = pd.Device().NewCQ(uverbs.CQConfig{Size: 2 * batchSize})
+	if err != nil {
 		return err
 	}
 	s.want, s.ordered = make([]byte, regionSize), features.Ordered

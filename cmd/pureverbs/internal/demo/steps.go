@@ -190,7 +190,8 @@ func useWindow(ctx context.Context, p *pair, size int) error {
 	if err := p.far.do(ctx, work.Send{Op: work.OpInvalidate, Invalidate: key}); err != nil {
 		return err
 	}
-	if key, err = p.writeThrough(ctx, window, half, half); err != nil {
+	key, err = p.writeThrough(ctx, window, half, half)
+	if err != nil {
 		return err
 	}
 	return errors.Join(p.deliver(ctx, work.Send{Op: work.OpSendInvalidate, Invalidate: key}, nil, 0), window.Close())

@@ -1,5 +1,5 @@
 // Package portcounters interprets the counters that the kernel keeps for an RDMA port:
-// how much traffic passed between two readings, and which counters of trouble rose.
+// how much traffic passed between two readings, and which counters of trouble rose. A Monitor does that for a whole host.
 //
 // Each driver has names and units of its own. Some counters stop at their largest value,
 // and any may start again from zero.
