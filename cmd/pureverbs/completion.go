@@ -79,6 +79,9 @@ func offer(choices []cobra.Completion, typed, choice, description string) []cobr
 	if !strings.HasPrefix(choice, typed) || printable(choice) != choice {
 		return choices
 	}
+	if strings.Contains(choice, ",") { // cobra's script for bash drops such a choice if it has a description
+		return append(choices, choice)
+	}
 	return append(choices, cobra.CompletionWithDesc(choice, printable(description)))
 }
 

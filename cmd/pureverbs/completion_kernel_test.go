@@ -40,7 +40,7 @@ func TestBashCompletesDevicesAsText(t *testing.T) {
 	bash := exec.CommandContext(testbed.Context(t), "bash", "-c", `
 		source /usr/share/bash-completion/bash_completion
 		source <(pureverbs completion bash)
-		for COMP_LINE in 'pureverbs demo -d od' 'pureverbs link del od'; do
+		for COMP_LINE in 'pureverbs demo -d od' 'pureverbs link del od' 'pureverbs counters -d a,od'; do
 			read -ra COMP_WORDS <<<"$COMP_LINE"
 			COMP_CWORD=3 COMP_POINT=${#COMP_LINE}
 			__start_pureverbs 2>/dev/null
@@ -48,7 +48,7 @@ func TestBashCompletesDevicesAsText(t *testing.T) {
 		done`)
 	bash.Dir = t.TempDir()
 	output, err := bash.CombinedOutput()
-	if want := "odd$(>oops)\nodd$(>oops)\n"; err != nil || string(output) != want {
+	if want := "odd$(>oops)\nodd$(>oops)\na,odd$(>oops)\n"; err != nil || string(output) != want {
 		t.Errorf("bash gives %q and %v, want %q", output, err, want)
 	}
 	_, err = os.Stat(filepath.Join(bash.Dir, "oops"))

@@ -24,8 +24,8 @@ func TestDeviceChoices(t *testing.T) {
 		{"ml", true, []string{first, second}},
 		{"e", false, []string{third}},
 		{"et", false, []string{"eth0\tleads to mlx5_0"}},
-		{"mlx5_0,", true, []string{"mlx5_0," + second, "mlx5_0," + third}},
-		{"efa_0,eth0,m", true, []string{"efa_0,eth0," + second}},
+		{"mlx5_0,", true, []string{"mlx5_0,mlx5_1", "mlx5_0,efa_0"}},
+		{"efa_0,eth0,m", true, []string{"efa_0,eth0,mlx5_1"}},
 		{"mlx5_0,", false, nil},
 		{"x", true, nil},
 	} {

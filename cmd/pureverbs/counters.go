@@ -78,10 +78,8 @@ func (w *counterWatch) setInterval(text string) error {
 }
 
 func (w *counterWatch) run(ctx context.Context, system kernel.System, out io.Writer) error {
-	for i, name := range w.devices {
-		w.devices[i] = strings.TrimSpace(name)
-	}
-	monitor, err := portcounters.NewMonitor(system, w.devices)
+	// No name of a device or an interface holds white space, so that may separate names as a comma does.
+	monitor, err := portcounters.NewMonitor(system, strings.Fields(strings.Join(w.devices, " ")))
 	if err != nil {
 		return err
 	}

@@ -92,7 +92,7 @@ rxe\x1b  1     send_err        1    1      error: the network interface did not 
 // The device is chosen twice, once by its interface. It goes, and another takes its name.
 func TestCountersJSONFollowsADeviceThatIsReplaced(t *testing.T) {
 	other := scriptedDevice{9, "other", counts{}}
-	got, err := watchMoments(t, counterWatch{json: true, devices: []string{"on-efa_0", " efa_0\r"}},
+	got, err := watchMoments(t, counterWatch{json: true, devices: []string{"on-efa_0", " efa_0\r", ""}},
 		[]scriptedDevice{other, {1, "efa_0", counts{"tx_bytes": 100, "rx_drops": 1}}},
 		[]scriptedDevice{other, {1, "efa_0", counts{"tx_bytes": 105, "rx_drops": 3}}},
 		[]scriptedDevice{other, {2, "efa_0", counts{"tx_bytes": 900, "rx_drops": 0}}},
@@ -134,10 +134,8 @@ func TestCountersEndsOnlyWhenStopped(t *testing.T) {
 func TestCountersExplainsMissingDevices(t *testing.T) {
 	_, err := watchMoments(t, counterWatch{}, nil, nil)
 	expect.Error(t, err, uverbs.ErrNoDevice, "pureverbs doctor")
-	for _, name := range []string{"rxe1", ""} {
-		_, err = watchMoments(t, counterWatch{devices: []string{name}}, []scriptedDevice{{1, "rxe0", counts{}}}, nil)
-		expect.Error(t, err, uverbs.ErrNoDevice, `"`+name+`"`, "choose from rxe0")
-	}
+	_, err = watchMoments(t, counterWatch{devices: []string{"rxe0 rxe1"}}, []scriptedDevice{{1, "rxe0", counts{}}}, nil)
+	expect.Error(t, err, uverbs.ErrNoDevice, `"rxe1"`, "choose from rxe0")
 }
 
 func TestIntervalAsPeopleTypeIt(t *testing.T) {

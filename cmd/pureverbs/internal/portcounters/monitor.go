@@ -96,7 +96,7 @@ func find(system kernel.System, devices []kernel.Device, name string) (kernel.De
 	if err != nil {
 		return kernel.Device{}, err
 	}
-	if ports := host.Named(name); name != "" && len(ports) > 0 {
+	if ports := host.Named(name); len(ports) > 0 {
 		return *ports[0].Device, nil
 	}
 	var known []string
