@@ -11,7 +11,7 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// An adapter is what a port has on one opening of its device.
+// An adapter holds the verbs objects that a port has created on one opening of its device.
 type adapter struct {
 	port     *port
 	device   *uverbs.Device
@@ -25,10 +25,10 @@ type adapter struct {
 	poller  *reactor.Poller
 	set     *reactor.Set // of that poller alone
 	idleCQ  *uverbs.CQ   // for targets, which post nothing
-	scratch *uverbs.MR   // both ends of the requests that prove a rail
+	scratch *uverbs.MR   // the source and the destination of the requests that test a link
 
 	mu sync.Mutex
-	// On SRD, peers share these.
+	// On SRD, the links of several peers share these queue pairs.
 	senders []*sendQueue
 	targets []*target
 }
@@ -36,7 +36,7 @@ type adapter struct {
 // probeSize fills the largest packet, so that a path with too small an MTU fails its proof.
 const probeSize = 4096
 
-// newAdapter gives the device back if it fails.
+// newAdapter takes over a borrowed device, and gives it back if it fails.
 func (p *port) newAdapter(device *uverbs.Device, giveBack func() error) (*adapter, error) {
 	a := &adapter{port: p, device: device, giveBack: giveBack}
 	a.ctx, a.lose = context.WithCancelCause(p.engine.ctx)
@@ -47,24 +47,29 @@ func (p *port) newAdapter(device *uverbs.Device, giveBack func() error) (*adapte
 }
 
 func (a *adapter) build() (err error) {
-	if a.attr, err = a.device.Attr(); err != nil {
+	a.attr, err = a.device.Attr()
+	if err != nil {
 		return err
 	}
-	if a.pd, err = a.device.NewPD(); err != nil {
+	a.pd, err = a.device.NewPD()
+	if err != nil {
 		return err
 	}
-	if a.reactor, err = reactor.New(a.device, reactor.Config{}); err != nil {
+	a.reactor, err = reactor.New(a.device, reactor.Config{})
+	if err != nil {
 		return err
 	}
 	a.poller = a.reactor.NextPoller()
 	a.set = reactor.NewSet(a.poller)
-	if a.idleCQ, err = a.device.NewCQ(uverbs.CQConfig{Size: 2 * srdTargets}); err != nil {
+	a.idleCQ, err = a.device.NewCQ(uverbs.CQConfig{Size: 2 * srdTargets})
+	if err != nil {
 		return err
 	}
 	a.scratch, err = a.pd.Alloc(2*probeSize, a.port.rights(uverbs.RemoteRead|uverbs.RemoteWrite))
 	return err
 }
 
+// survey returns the port's present addresses, or why it has none.
 func (a *adapter) survey() *portOffer {
 	offer, err := session.OfferPort(a.device, a.port.number, a.port.engine.config.QP.Path.PKey)
 	if err != nil {
@@ -73,7 +78,7 @@ func (a *adapter) survey() *portOffer {
 	return &portOffer{Port: offer, advert: offer.Advert()}
 }
 
-// close fails the links that are left.
+// close fails the links that are left, and releases the device.
 func (a *adapter) close() error {
 	a.lose(errEngineClosed)
 	var errs []error

@@ -9,24 +9,28 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A Batch is any number of reads and writes for one peer, which run in no order and end together.
-// Where two of them overlap and one changes the bytes, the result is undefined.
+// A Batch is any number of reads and writes for one peer, which run in no order and end together. Where two of them
+// overlap and one changes the bytes, the result is undefined.
 //
-// From Submit until the batch has ended, its memory on both sides is the engine's. A batch that
-// fails may have moved any part of its data. Wait, Done and Cancel may be called from any goroutine.
+// The engine merges consecutive requests that are adjacent in both memories, and cuts large ones into slices. A batch
+// takes 32 bytes for each request, and 24 more at each change of segment or direction.
+//
+// From Submit until the batch has ended, neither side may change the batch's memory, or rely on what it overwrites. A
+// batch that fails may have moved any part of its data. Wait, Done and Cancel may be called from any goroutine.
 type Batch struct {
 	peer *Peer
 
 	// The caller's goroutine builds these, and nobody changes them from Submit until Reset.
-	requests     []request
-	routes       []route
-	bytes        uint64
-	notification []byte
-	notifies     bool
+	requests      []request
+	routes        []route
+	bytes         uint64
+	reads, writes volume // up to date from Submit on
+	notification  []byte
+	notifies      bool
 
 	// Only the caller's goroutine uses these.
 	current               route // of the last request, unless the batch is sealed
-	localSize, remoteSize uint  // of its segments
+	localSize, remoteSize uint  // of that route's segments
 	absorbed              int   // requests that were merged or empty
 	sealed                bool
 	mistake               error
@@ -37,11 +41,11 @@ type Batch struct {
 	index       int    // in the peer's batches
 	todo        []span // what is neither in flight nor done
 	flights     int
-	strikes     int               // for the failures since it last made progress
+	strikes     int               // for the links that have failed since it last made progress
 	lastOldLink uint32            // the peer's newest link when the batch began
 	unfenced    bool              // the peer has gone without confirming that its requests can no longer land
 	watchers    []*sync.WaitGroup // told when no device touches its memory any more
-	then        func(error)       // takes the outcome of a batch that serves the peer
+	then        func(error)       // takes the outcome of a batch that carries out a pull
 	ended       reactor.Cond
 	done        chan struct{}
 
@@ -49,7 +53,7 @@ type Batch struct {
 	prev, next *Batch
 }
 
-// A route is what a run of requests has in common.
+// A route is the two segments and the direction that consecutive requests share.
 type route struct {
 	local  *Segment
 	remote *RemoteSegment
@@ -62,13 +66,28 @@ type request struct {
 	route                 int
 }
 
+// A volume is what a batch has in one direction, with requests counted as the caller added them.
+type volume struct{ requests, bytes uint64 }
+
+// attribute credits one direction with all requests that are in neither volume yet.
+// It is called where the direction may change, which spares add from counting.
+func (b *Batch) attribute(read bool) {
+	own, other := &b.writes, &b.reads
+	if read {
+		own, other = other, own
+	}
+	*own = volume{uint64(len(b.requests)+b.absorbed) - other.requests, b.bytes - other.bytes}
+}
+
 // NewBatch returns an empty batch.
 func (p *Peer) NewBatch() *Batch { return &Batch{peer: p, err: errNotSubmitted} }
 
-// Write adds a write of src to dst, which must be as long. Submit reports a mistake.
+// Write adds a request that copies src to dst at the peer. The two must have the same length, and the peer's segment
+// needs uverbs.RemoteWrite. Submit reports a mistake.
 func (b *Batch) Write(dst Remote, src Local) { b.add(src, dst, false) }
 
-// Read adds a read of src into dst, which must be as long. Submit reports a mistake.
+// Read adds a request that copies src at the peer to dst. The two must have the same length. The peer's segment needs
+// uverbs.RemoteRead, and the local one uverbs.LocalWrite. Submit reports a mistake.
 func (b *Batch) Read(dst Local, src Remote) { b.add(dst, src, true) }
 
 // WritePages adds a write of page srcPages[i] of src to page dstPages[i] of dst, for each i.
@@ -77,11 +96,13 @@ func (b *Batch) WritePages(dst Remote, dstPages []int, src Local, srcPages []int
 	b.addPages(src, srcPages, dst, dstPages, pageSize, false)
 }
 
-// ReadPages is WritePages for reads.
+// ReadPages adds a read of page srcPages[i] of src into page dstPages[i] of dst, for each i. Pages are as in
+// WritePages.
 func (b *Batch) ReadPages(dst Local, dstPages []int, src Remote, srcPages []int, pageSize int) {
 	b.addPages(dst, dstPages, src, srcPages, pageSize, true)
 }
 
+// add is the fast path, for a valid request on the same route as the last one.
 func (b *Batch) add(local Local, remote Remote, read bool) {
 	if local.segment != b.current.local || remote.segment != b.current.remote || read != b.current.read ||
 		uint(local.to) > b.localSize || uint(local.from) >= uint(local.to) ||
@@ -102,8 +123,11 @@ func (b *Batch) add(local Local, remote Remote, read bool) {
 
 // addChecked takes a request that begins a route, is empty, or is a mistake.
 func (b *Batch) addChecked(local Local, remote Remote, read bool) {
+	if !b.accepts(local, remote, read) {
+		return
+	}
+	b.attribute(b.current.read)
 	switch length := local.to - local.from; {
-	case !b.accepts(local, remote, read):
 	case length != remote.to-remote.from:
 		b.refuse(fault.Invalid("its local range has %d bytes, and its remote one %d; make them equal", length, remote.to-remote.from))
 	case length == 0:
@@ -114,9 +138,10 @@ func (b *Batch) addChecked(local Local, remote Remote, read bool) {
 		b.routes = append(b.routes, b.current)
 		b.bytes += uint64(length)
 	}
+	b.attribute(read)
 }
 
-// accepts checks all about two ranges but their lengths.
+// accepts checks the segments, bounds and rights of two ranges, and notes a mistake. It does not compare their lengths.
 func (b *Batch) accepts(local Local, remote Remote, read bool) bool {
 	l, r := local.segment, remote.segment
 	switch {
@@ -143,7 +168,7 @@ func (b *Batch) accepts(local Local, remote Remote, read bool) bool {
 
 var errSealed = fault.Invalid("it was added after Submit; call Reset first")
 
-// refuse keeps the first mistake. Requests count from 0, and each page is one.
+// refuse keeps the first mistake, with the index of its request. Requests count from 0, and each page is one.
 func (b *Batch) refuse(err error) {
 	if b.mistake == nil {
 		b.mistake = fmt.Errorf("request %d: %w", len(b.requests)+b.absorbed, err)
@@ -169,9 +194,12 @@ func (b *Batch) addPages(local Local, localPages []int, remote Remote, remotePag
 	}
 }
 
-// Notify has a copy of data, of at most MaxNotification bytes, delivered to the peer's Engine.Notification.
-// That happens once, after all of the batch's data has moved, and the batch ends only when it has.
-// A batch may have a notification and nothing else.
+// Notify adds a message of at most MaxNotification bytes, which the peer gets from Engine.Notification. It copies data.
+// A batch has at most one notification, and may have nothing else.
+//
+// The notification is delivered exactly once, after all of the batch's data has moved, and the batch ends when it is in
+// the peer's queue. A batch that fails or is canceled sends none. Only if the peer disappears before it has confirmed
+// the notification is the outcome unknown, and the batch's error then says so.
 func (b *Batch) Notify(data []byte) {
 	switch {
 	case b.sealed:
@@ -185,7 +213,8 @@ func (b *Batch) Notify(data []byte) {
 	}
 }
 
-// Reset empties the batch, and keeps its memory for reuse. It fails while the batch runs.
+// Reset empties the batch, and keeps its storage so that building it again allocates nothing. It fails while the batch
+// runs.
 func (b *Batch) Reset() error {
 	b.peer.mu.Lock()
 	defer b.peer.mu.Unlock()
@@ -195,6 +224,7 @@ func (b *Batch) Reset() error {
 	clear(b.routes)
 	b.requests, b.routes, b.bytes, b.notifies = b.requests[:0], b.routes[:0], 0, false
 	b.absorbed, b.mistake, b.sealed, b.unfenced, b.err = 0, nil, false, false, errNotSubmitted
+	b.reads, b.writes = volume{}, volume{}
 	b.forgetRoute()
 	return nil
 }

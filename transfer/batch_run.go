@@ -10,7 +10,8 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// A batch goes through these states in order and back to idle. It skips the last two without a notification, or after an error.
+// A batch goes through these states in order, and then back to idle. It skips the last two if it has no notification or
+// has failed.
 type batchState uint8
 
 const (
@@ -25,8 +26,9 @@ var (
 	errNotSubmitted = fault.Invalid("transfer: the batch has not been submitted")
 )
 
-// Submit starts the batch, and never waits. It returns the first mistake in building the batch, or why the
-// batch cannot start. Nothing has moved then. A batch that has ended can be submitted again as it is.
+// Submit starts the batch, and never waits. It returns the first mistake that was made in building the batch, with the
+// request's index, or else the reason why the batch cannot start. After an error nothing has moved. A batch that has
+// ended can be submitted again as it is.
 func (b *Batch) Submit() error {
 	p := b.peer
 	p.mu.Lock()
@@ -35,16 +37,18 @@ func (b *Batch) Submit() error {
 		return errRunning
 	}
 	b.sealed = true
+	b.attribute(b.current.read)
 	b.forgetRoute()
 	b.err = b.obstacle()
 	if b.err != nil {
 		b.err = fmt.Errorf("transfer: submit a batch to %v: %w", p, b.err)
-		return b.err
+		return p.countError(b.err)
 	}
 	b.start()
 	return nil
 }
 
+// obstacle returns why the batch cannot start.
 func (b *Batch) obstacle() error {
 	switch p := b.peer; {
 	case b.mistake != nil:
@@ -69,7 +73,7 @@ func (b *Batch) checkRoutes() error {
 	return nil
 }
 
-// start needs the peer's mu, as do all the unexported methods below.
+// start queues the batch and posts what fits. It needs the peer's mu, as do all the unexported methods below.
 func (b *Batch) start() {
 	p := b.peer
 	b.state, b.strikes, b.index, p.batches = moving, 0, len(p.batches), append(p.batches, b)
@@ -81,10 +85,12 @@ func (b *Batch) start() {
 	p.pump()
 }
 
-// Wait returns the batch's outcome once it has ended. If ctx ends first, the batch goes on.
+// Wait returns the batch's outcome once it has ended. If ctx ends first, Wait returns the context's error, and the
+// batch goes on and still uses its memory.
 //
-// After nil, the data is where it belongs and the notification is in the peer's queue. After an error of
-// the batch, no device touches its memory on either side, except that a peer which is gone may still be written to until it notices.
+// After nil, the data has arrived and the notification is in the peer's queue. After the batch's own error, no device
+// accesses its memory on either side any more. The exception is ErrPeerGone: writes that were in flight may land at the
+// peer until it notices that the connection has ended.
 func (b *Batch) Wait(ctx context.Context) error {
 	p := b.peer
 	p.mu.Lock()
@@ -126,10 +132,13 @@ func (b *Batch) Done() <-chan struct{} {
 	return b.done
 }
 
-// Cancel stops the batch, and returns nil once no device touches its memory. That takes as long as the
-// requests in flight do. Wait then returns ErrCanceled, unless the batch has ended or sent its notification
-// first. If ctx ends, Cancel returns its error, and the batch still stops. If the peer goes before it has
-// confirmed that nothing more can land in its memory, Cancel returns the batch's error. Local memory is free then too.
+// Cancel stops the batch, and returns nil once no device on either side can access its memory. That takes as long as
+// the requests in flight do. Wait then returns ErrCanceled, unless the batch had already ended or sent its
+// notification.
+//
+// If ctx ends first, Cancel returns the context's error, and the batch still stops. If the peer goes before it has
+// confirmed that nothing more can land in its memory, Cancel returns the batch's error. The local memory is free in
+// that case too.
 func (b *Batch) Cancel(ctx context.Context) error {
 	p := b.peer
 	p.mu.Lock()
@@ -148,7 +157,8 @@ func (b *Batch) Cancel(ctx context.Context) error {
 	return nil
 }
 
-// abort has the batch post no more, and fail once its flights are back. A nil cause stops nothing.
+// abort stops the batch from posting more, and has it fail once its flights have ended. With a nil cause it only calls
+// advance.
 func (b *Batch) abort(cause error) {
 	if b.err == nil {
 		b.err = cause
@@ -156,7 +166,8 @@ func (b *Batch) abort(cause error) {
 	b.advance()
 }
 
-// advance puts a batch where it belongs after a change to its spans, flights or error.
+// advance moves a batch on after a change to its spans, flights or error: into a lane, to its notification, or to its
+// end.
 func (b *Batch) advance() {
 	p := b.peer
 	if b.err != nil {
@@ -187,7 +198,7 @@ func (b *Batch) advance() {
 
 func (b *Batch) nextRoute() route { return b.routes[b.requests[b.todo[len(b.todo)-1].request].route] }
 
-// redo takes back a span that did not arrive, and can no longer do so.
+// redo queues again a span whose flight has failed, and of which no packet can still land.
 func (b *Batch) redo(s span) {
 	b.flights--
 	b.todo = append(b.todo, s)
@@ -195,12 +206,18 @@ func (b *Batch) redo(s span) {
 	if b.err == nil {
 		b.err = b.checkRoutes()
 	}
+	if b.err == nil {
+		b.peer.counts.RetriedBytes += s.bytes
+	}
 	b.advance()
 }
 
 func (b *Batch) finish(err error) {
 	p := b.peer
 	b.leaveQueue()
+	if b.state == notifying {
+		p.timeStall()
+	}
 	last := len(p.batches) - 1
 	p.batches[last].index, p.batches[b.index] = b.index, p.batches[last]
 	p.batches = slices.Delete(p.batches, last, last+1)
@@ -208,11 +225,13 @@ func (b *Batch) finish(err error) {
 	if b.unfenced && !errors.Is(err, p.err) {
 		err = fmt.Errorf("%w, and its requests may still land at the peer: %w", err, p.err)
 	}
-	if b.then != nil {
+	switch {
+	case b.then != nil: // the peer counts the write that this batch has carried out
 		b.then(err)
-	}
-	if err != nil {
-		b.err = fmt.Errorf("transfer: batch to %v: %w", p, err)
+	case err != nil:
+		b.err = p.countError(fmt.Errorf("transfer: batch to %v: %w", p, err))
+	default:
+		b.countSuccess()
 	}
 	if b.done != nil {
 		close(b.done)
@@ -221,8 +240,8 @@ func (b *Batch) finish(err error) {
 	b.ended.Broadcast()
 }
 
-// quiesce is for a segment that was closed. It stops the batches that have a route with it and more
-// to post, and has users count them until their flights are back.
+// quiesce is called when a segment is closed. Of the batches that use the segment, it aborts those that have more to
+// post. It adds each of them to users until its flights have ended.
 func (p *Peer) quiesce(users *sync.WaitGroup, uses func(route) bool) {
 	for _, b := range slices.Clone(p.batches) {
 		if b.state == moving && slices.ContainsFunc(b.routes, uses) {

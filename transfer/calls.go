@@ -9,8 +9,9 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// The limits on unanswered calls. A caller keeps to maxSegmentCalls and maxPulls, and has few for its links.
 const (
+	// These limit a peer's unanswered calls. An engine makes at most maxSegmentCalls of open and of revoke, maxPulls of
+	// pull, and a few for each link.
 	maxSegmentCalls = 64
 	maxServedCalls  = 2*maxSegmentCalls + maxPulls + 4*maxRails
 )
@@ -23,7 +24,8 @@ var replyErrors = [...]error{nil, errAtPeer, ErrNoSegment, ErrRefused, ErrNoRail
 // An answer takes the outcome of a call. It runs under the peer's mu, and in the order of the peer's frames.
 type answer func(result []byte, err error)
 
-// ask sends a call. If the peer ends first, then is told once all its queue pairs are closed. mu is held.
+// ask sends a call, and gives its outcome to then. If the peer ends first, then gets the error once all of the peer's
+// queue pairs are closed. The caller holds mu.
 func (p *Peer) ask(kind frameKind, m message, then answer) {
 	if p.err != nil {
 		then(nil, p.err)
@@ -34,7 +36,8 @@ func (p *Peer) ask(kind frameKind, m message, then answer) {
 	p.out.sendFrame(kind, p.lastCall, encode(m))
 }
 
-// call is for the calls of links. A peer that does not answer in time is ended, since its queue pairs' state is unknown.
+// call makes a call for a link, and waits for the answer. It ends a peer that does not answer in time, since the state
+// of that peer's queue pairs is then unknown.
 func (p *Peer) call(kind frameKind, m, result message) error {
 	ctx, cancel := context.WithTimeout(p.ctx, p.engine.config.Timeout)
 	defer cancel()
@@ -56,7 +59,8 @@ func (p *Peer) call(kind frameKind, m, result message) error {
 	}
 }
 
-// callWithin makes a call once turns has room, and gives up when ctx ends. take, unless it is nil, runs as an answer does.
+// callWithin makes a call once the semaphore turns has room, and gives up when ctx ends. Unless take is nil, it gets
+// the result under mu, even after callWithin has given up.
 func (p *Peer) callWithin(ctx context.Context, turns chan struct{}, kind frameKind, m message, take func(result []byte) error) error {
 	select {
 	case turns <- struct{}{}:
@@ -107,9 +111,10 @@ func (p *Peer) takeReply(call uint32, body []byte) error {
 	return nil
 }
 
-// admitCall counts a call of the peer's until reply.
+// admitCall counts a call from the peer as open, until reply answers it.
 func (p *Peer) admitCall() error {
-	if p.served.Add(1) > maxServedCalls {
+	open := p.served.Add(1)
+	if open > maxServedCalls {
 		return protocolError("it has more than %d calls open", maxServedCalls)
 	}
 	return nil

@@ -15,30 +15,36 @@ import (
 type Config struct {
 	_ struct{}
 
-	// Devices are the devices to use, with all their ports, and stay the caller's. By default the engine
-	// opens every usable one. It tries the peer's nth port from its own nth first, and takes at most 32.
+	// Devices are the devices to use, with all their ports. The engine does not close them. By default it opens every
+	// usable device. It takes at most 32 ports, and tries to pair its nth port with the peer's nth first.
 	Devices []*uverbs.Device
-	// NearestOnly keeps work off the rails that are farther from its memory, for as long as a nearer one
-	// works. By default they take what the nearer ones have no room for.
+	// NearestOnly keeps a batch off the rails that are farther from its memory, for as long as a nearer rail works. By
+	// default the farther rails take the work for which the nearer ones have no room. Set it on a host with several
+	// GPUs and cards. Segment.Near and Segment.Prefer say what is near.
 	NearestOnly bool
-	// Window is the most bytes in flight on one rail to one peer, from 64 KiB to 1 GiB; 2 MiB by default.
-	// A long, fast path needs more. A new batch may have to wait for that much.
+	// Window is the most bytes in flight on one rail to one peer, from 64 KiB to 1 GiB; 2 MiB by default. A long, fast
+	// path needs more. Batches to one peer take turns, so a new batch waits only for about that much data on each rail.
 	Window int
-	// QP holds the settings of RC queue pairs. AckTimeout is 268 ms by default, so that a silent rail
-	// is given up after about two seconds. Both sides take the path's marks from the one that sends.
+	// QP holds the settings of the queue pairs on RoCE and InfiniBand. AckTimeout is 268 ms by default, so that a
+	// silent rail is given up after about two seconds. The side that submits a batch sets the traffic class and the
+	// service level of its packets in both directions.
 	QP uverbs.ConnectConfig
 
-	// Authorize, if set, decides whether a peer may open the segment of a name, which need not exist.
-	// The peer is told the error. Calls may overlap. ctx ends with the peer, whose Close waits for the call.
+	// Authorize, if set, decides whether a peer may open the segment with the given name, which need not exist. If it
+	// returns an error, the peer's Open fails with ErrRefused and the error's text. Calls may run concurrently. ctx
+	// ends when the peer does, and Peer.Close waits for the call to return.
 	Authorize func(ctx context.Context, peer *Peer, name string) error
-	// MaxPeers is the most peers at once; 1,024 by default. One that has gone counts until its notifications are collected.
+	// MaxPeers is the most peers at once; 1,024 by default. A peer that has gone still counts until its notifications
+	// are collected.
 	MaxPeers int
-	// Timeout is how long a peer may be silent on its control connection; 15 s by default, and at least a second.
+	// Timeout is how long a peer may be silent on its control connection before it counts as gone: 15 s by default, and
+	// at least a second. Engines ping each other, so an idle peer is not silent.
 	Timeout time.Duration
-	// Logger is told of rails that fail and recover, and of peers that go. By default nothing is logged.
+	// Logger, if set, is told of failed rails, lost devices and refused peers at level Warn, of peers that go at Info,
+	// and of rails that come up at Debug.
 	Logger *slog.Logger
 
-	// Tests stand in for a kernel that gets a device back, and for one with small regions.
+	// Tests set these to stand in for a kernel that gets a device back, and for a device with small regions.
 	reopen      func(name string) (*uverbs.Device, error)
 	regionShift uint8
 }

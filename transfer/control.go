@@ -19,7 +19,7 @@ const (
 	lingerTime = time.Second
 )
 
-// write sends the outbox until the peer has ended.
+// write sends the frames in the outbox, and pings, until the peer has ended.
 func (p *Peer) write() {
 	timeout := minTimeout // the shorter of the two sides', once the peer's is known
 	ticker := time.NewTicker(timeout / pingsPerTimeout)
@@ -129,7 +129,7 @@ func (p *Peer) takeGoodbye(body []byte) error {
 		return err
 	}
 	p.leftIdle = m.idle
-	return fault.Explain(ErrPeerGone, "the peer has closed the connection, saying %q", m.reason)
+	return fault.Explain(errors.Join(ErrPeerGone, ErrPeerClosed), "the peer has closed the connection, saying %q", m.reason)
 }
 
 func (p *Peer) handle(kind frameKind, call uint32, body []byte) error {
@@ -169,7 +169,8 @@ func (p *Peer) handle(kind frameKind, call uint32, body []byte) error {
 	return protocolError("it sent a frame of the unknown kind %d", kind)
 }
 
-// checkProgress ends a peer that lives but answers no pull or no notification, since that would hold a batch for ever.
+// checkProgress ends a peer that still pings but leaves pulls or notifications unanswered, since it would hold up a
+// batch for ever.
 func (p *Peer) checkProgress() {
 	limit := 4 * p.engine.config.Timeout // it may be trying its rails
 	p.mu.Lock()

@@ -11,8 +11,9 @@ import (
 // distances says how far a segment is from each port of its engine. Only their order matters.
 type distances [maxRails]uint8
 
-// Below one host bridge, a distance is the number of PCIe links in between. These are farther than any of those.
 const (
+	// Below one PCIe host bridge, a distance is the number of PCIe links between the two devices. These two are larger
+	// than any such number.
 	sameNode  = 32
 	otherNode = 64
 )
@@ -24,7 +25,8 @@ func nodeDistance(a, b int) uint8 {
 	return sameNode
 }
 
-// distancesTo goes by the node of the first page. Memory that is nil is equally far from every port.
+// distancesTo compares each port's NUMA node with that of the memory's first page. Nil memory is equally far from every
+// port.
 func (e *Engine) distancesTo(memory []byte) *distances {
 	var d distances
 	node := numa.NodeOf(memory)
@@ -34,9 +36,11 @@ func (e *Engine) distancesTo(memory []byte) *distances {
 	return &d
 }
 
-// Near says that the segment's memory is on the PCI device with the given address, such as a GPU's
-// "0000:3b:00.0". Its transfers then prefer the ports that are the fewest PCIe links from that, and
-// next those on its NUMA node. Without Near or Prefer, they go by the NUMA node of the segment's first page.
+// Near says that the segment's memory is on the PCI device with the given address, such as a GPU's "0000:3b:00.0", or
+// "00000000:3B:00.0" as nvidia-smi prints it. The segment's transfers then prefer the ports with the fewest PCIe links
+// to that device, and next those on its NUMA node.
+//
+// Without Near or Prefer, they prefer the ports on the NUMA node of the segment's first page.
 func (s *Segment) Near(pciAddress string) error {
 	memory, err := numa.FindPCI(pciAddress)
 	if err != nil {
@@ -55,7 +59,8 @@ func (s *Segment) Near(pciAddress string) error {
 	return nil
 }
 
-// Prefer has the segment's transfers, in both directions, prefer the devices with the given names to all others.
+// Prefer makes the segment's transfers prefer the local devices with the given names, whichever side submits them. It
+// replaces an earlier Near or Prefer. Without names, all devices are equal.
 func (s *Segment) Prefer(devices ...string) error {
 	ports := s.engine.ports
 	for _, name := range devices {

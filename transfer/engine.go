@@ -14,6 +14,7 @@ import (
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/fifo"
+	"github.com/pureverbs/pureverbs/internal/tally"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -31,10 +32,12 @@ type Engine struct {
 	watchers sync.WaitGroup
 	close    func() error
 
-	// Locks are taken in the order registering, mu, a Peer's mu, and a Peer's outbox.
-	// registering is shared by those who add or remove a segment, and exclusive while a port gains or loses its device.
+	errors, railFailures, failedHandshakes tally.Errors
+
+	// Locks are taken in this order: registering, mu, a Peer's mu, and a Peer's outbox. Adding or removing a segment
+	// holds registering shared. A port that gains or loses its device holds it exclusively.
 	registering sync.RWMutex
-	// reopenings counts the times that a port's keys have changed.
+	// reopenings counts the devices that have come back, each of which has changed the keys of every segment.
 	reopenings atomic.Uint64
 
 	mu            sync.Mutex
@@ -42,13 +45,15 @@ type Engine struct {
 	named         map[string]*Segment
 	lastSegment   uint64
 	peers         map[*Peer]struct{}
-	lingering     int // peers that have gone and left notifications
-	turningAway   int
+	lingering     int    // peers that have gone and left notifications
+	departed      counts // of the peers that have gone
+	turningAway   int    // connections that are being told why they are refused
 	notifications fifo.Queue[Notification]
 	notified      reactor.Cond
 }
 
-// New opens the devices. It fails unless one of them has an active port, and can read a peer's memory.
+// New returns an engine on the devices of config. It fails unless one of them has an active port. It refuses a device
+// in Config.Devices that cannot read a peer's memory, and otherwise leaves such a device out.
 func New(config Config) (*Engine, error) {
 	config, err := config.complete()
 	if err != nil {
@@ -62,6 +67,7 @@ func New(config Config) (*Engine, error) {
 	}
 	e.writes = !slices.ContainsFunc(e.ports, func(p *port) bool { return !p.writes })
 	e.gatherPollers()
+	allEngines.Join(engineSource{e})
 	for _, p := range e.ports {
 		e.watchers.Go(p.watch)
 	}
@@ -74,7 +80,7 @@ func (e *Engine) addPorts() error {
 		if device == nil || slices.Index(e.config.Devices, device) < i {
 			return fault.Invalid("Devices[%d] is nil, or is listed twice", i)
 		}
-		if err := e.addDevice(func() (*uverbs.Device, func() error, error) { return lend(device) }); err != nil {
+		if err := e.addDevice(func() (*uverbs.Device, func() error, error) { return device, keepOpen, nil }); err != nil {
 			return err
 		}
 	}
@@ -103,12 +109,10 @@ func (e *Engine) addPorts() error {
 	return fault.Explain(errors.Join(append(reasons, uverbs.ErrNoDevice)...), "%v", errors.Join(reasons...))
 }
 
-// lend is the borrowing of a device that stays its owner's.
-func lend(device *uverbs.Device) (*uverbs.Device, func() error, error) {
-	return device, func() error { return nil }, nil
-}
+// keepOpen gives back a device that belongs to the caller.
+func keepOpen() error { return nil }
 
-// addDevice borrows a device once for each of its ports.
+// addDevice adds the ports of a device. Each port borrows the device for itself, since each gives it back on its own.
 func (e *Engine) addDevice(borrow func() (*uverbs.Device, func() error, error)) error {
 	for number, count := 1, 1; number <= count; number++ {
 		if len(e.ports) == maxRails {
@@ -128,6 +132,7 @@ func (e *Engine) addDevice(borrow func() (*uverbs.Device, func() error, error)) 
 	return nil
 }
 
+// gatherPollers updates the set that Batch.Wait polls, after a port has gained or lost its device.
 func (e *Engine) gatherPollers() {
 	var pollers []*reactor.Poller
 	for _, p := range e.ports {
@@ -150,10 +155,11 @@ func (e *Engine) allSegments() []*Segment {
 	return slices.Collect(maps.Keys(e.segments))
 }
 
-// Close closes the peers and the segments, and ends Serve. When it returns, no device touches a segment's memory.
+// Close closes the peers and the segments, and ends Serve. When it returns, no device can access a segment's memory.
 func (e *Engine) Close() error { return e.close() }
 
 func (e *Engine) shutDown() error {
+	defer allEngines.Leave(engineSource{e})
 	e.mu.Lock()
 	e.cancel()
 	e.notified.Broadcast()
@@ -173,7 +179,8 @@ func (e *Engine) shutDown() error {
 	e.registering.Lock()
 	defer e.registering.Unlock()
 	for _, p := range e.ports {
-		if a := p.adapter.Swap(nil); a != nil {
+		a := p.adapter.Swap(nil)
+		if a != nil {
 			errs = append(errs, a.close())
 		}
 	}

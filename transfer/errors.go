@@ -5,25 +5,41 @@ import (
 
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/tally"
 )
 
-// Errors of this package match one of these under errors.Is, or one of package uverbs, where that applies.
+// Besides these, errors match the sentinels of package uverbs and the statuses of package work.
 var (
 	// ErrPeerGone means that the peer has closed, died, or stopped answering. Dial it again.
-	ErrPeerGone = errors.New("the peer is gone")
-	// ErrNoRail means that no rail reaches the peer. The error says why for each, and the engine keeps trying them.
-	ErrNoRail = errors.New("no rail reaches the peer")
+	ErrPeerGone = tally.NewError("peer_gone", "the peer is gone")
+	// ErrPeerClosed accompanies ErrPeerGone if the peer ended the connection itself, as its Close does. It is qp.ErrPeerClosed.
+	ErrPeerClosed = session.ErrPeerClosed
+	// ErrNoRail means that no rail reaches the peer. The error gives each rail's reason. The
+	// engine keeps trying to reconnect the rails of a connected peer, so a later batch can succeed.
+	ErrNoRail = tally.NewError("no_rail", "no rail reaches the peer")
 	// ErrNoSegment means that the peer has no segment of that name, or that a segment of either side was closed.
-	ErrNoSegment = errors.New("no such segment")
-	// ErrRefused means that the peer does not allow this side to open a segment, or that its device refused a request.
-	ErrRefused = errors.New("refused by the peer")
+	ErrNoSegment = tally.NewError("no_segment", "no such segment")
+	// ErrRefused means that the peer does not allow this side to open a segment, that the
+	// segment lacks the right that a request needs, or that the peer's device refused a request.
+	ErrRefused = tally.NewError("denied", "refused by the peer")
 	// ErrCanceled is the outcome of a batch that Cancel has stopped.
-	ErrCanceled = errors.New("the batch was canceled")
-	// ErrProtocol means that the other side is no Engine, or has broken the protocol. It is qp.ErrProtocol.
+	ErrCanceled = tally.NewError("canceled", "the batch was canceled")
+	// ErrProtocol means that the other side is not an Engine, or has broken the protocol. It is qp.ErrProtocol.
 	ErrProtocol = session.ErrProtocol
 )
 
-var errEngineClosed = fault.Explain(fault.ErrClosed, "the transfer engine is closed")
+var (
+	errEngineClosed = fault.Explain(fault.ErrClosed, "the transfer engine is closed")
+	errPortDown     = tally.NewError("port_down", "a port is down")
+)
+
+// portDown has the failure of a rail counted as that of its port, unless the whole device is lost.
+func portDown(cause error) error {
+	if errors.Is(cause, fault.ErrDeviceLost) {
+		return cause
+	}
+	return fault.Explain(errors.Join(errPortDown, cause), "%v", cause)
+}
 
 func protocolError(format string, args ...any) error {
 	return fault.Explain(ErrProtocol, "the peer broke the transfer protocol: "+format, args...)

@@ -36,3 +36,6 @@ func QueuePairs(e *Engine) int {
 	defer a.mu.Unlock()
 	return len(a.senders) + len(a.targets)
 }
+
+// Peers returns how many peers the engine has not forgotten yet.
+func Peers(e *Engine) int { return len(e.allPeers()) }

@@ -2,8 +2,8 @@ package transfer
 
 import "github.com/pureverbs/pureverbs/work"
 
-// A stencil is what some work requests in a row have in common. Their addresses are offsets from its two regions'.
-type stencil struct {
+// A template is what some consecutive work requests have in common. Their addresses are offsets into its two regions.
+type template struct {
 	id            uint64
 	op            work.Op
 	route         int
@@ -11,10 +11,10 @@ type stencil struct {
 	local, remote regionKey
 }
 
-// fill writes the start of a span into l.sends, and takes that off the span. It returns how many requests
-// that makes. It stops ahead of a route that prefers other links, or has no keys for this one.
+// fill turns the start of a span into work requests in l.sends, removes that part from the span, and returns the number
+// of requests. It stops before a route that prefers other links, or that has no keys for this link.
 func (l *link) fill(b *Batch, s *span) (count int) {
-	t := stencil{id: l.nextID(), route: b.requests[s.request].route}
+	t := template{id: l.nextID(), route: b.requests[s.request].route}
 	first, budget := t.route, min(s.bytes, l.slice)
 	for count < len(l.sends) && budget > 0 {
 		next := &b.requests[s.request]
@@ -35,7 +35,7 @@ func (l *link) fill(b *Batch, s *span) (count int) {
 
 		if s.offset == 0 && len(local.regions) == 1 && len(remote.regions) == 1 {
 			t.local, t.remote = local.regions[0], remote.regions[0]
-			if whole, left := l.stamp(&t, b.requests[s.request:], count, budget); whole > 0 {
+			if whole, left := l.encodeRun(&t, b.requests[s.request:], count, budget); whole > 0 {
 				s.request, s.bytes = s.request+whole, s.bytes-(budget-left)
 				count, budget = count+whole, left
 				continue
@@ -48,16 +48,16 @@ func (l *link) fill(b *Batch, s *span) (count int) {
 		if length > budget {
 			break
 		}
-		l.stamp(&t, []request{{length: length, route: t.route}}, count, budget)
+		l.encodeRun(&t, []request{{length: length, route: t.route}}, count, budget)
 		s.take(length, next.length)
 		count, budget = count+1, budget-length
 	}
 	return count
 }
 
-// stamp writes requests into l.sends from index at on, for as long as they fit the stencil
-// and the budget of bytes. Every request goes through its loop, which therefore makes no call.
-func (l *link) stamp(t *stencil, requests []request, at int, budget uint64) (count int, left uint64) {
+// encodeRun writes requests into l.sends from index at on, for as long as they fit the template and the budget of
+// bytes. Its loop runs for every request, and therefore makes no call.
+func (l *link) encodeRun(t *template, requests []request, at int, budget uint64) (count int, left uint64) {
 	sends := l.sends[at:]
 	requests = requests[:min(len(requests), len(sends))]
 	sends, sges := sends[:len(requests)], l.sges[at:][:len(requests)]

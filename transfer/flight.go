@@ -8,13 +8,13 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A span is so many bytes of a batch, from an offset in one of its requests on.
+// A span is a run of a batch's bytes, which starts at an offset in one request and may go on through the next ones.
 type span struct {
 	request       int
 	offset, bytes uint64
 }
 
-// take removes length bytes from the span's first request, which has so many in all.
+// take removes length bytes from the start of the span. whole is the length of the span's first request.
 func (s *span) take(length, whole uint64) {
 	s.bytes -= length
 	s.offset += length
@@ -23,7 +23,8 @@ func (s *span) take(length, whole uint64) {
 	}
 }
 
-// taken ends a batch's turn. It is given the last span as that was before, and returns what has been taken from it.
+// taken ends a batch's turn in its queue. before is the batch's last span as it was when the turn began, and the result
+// is the part of it that the turn has used.
 func (b *Batch) taken(before span) span {
 	last := len(b.todo) - 1
 	before.bytes -= b.todo[last].bytes
@@ -39,8 +40,8 @@ type flight struct {
 	batch    *Batch // nil for a probe
 	span     span
 	requests int // 0 while the flight is free
-	pending  int // completions
-	strikes  int // its batch's, when it was posted
+	pending  int // completions that have yet to come
+	strikes  int // its batch's strikes when it was posted
 	failed   bool
 }
 
@@ -52,7 +53,7 @@ const (
 	leastShare       = 1.0 / 32
 )
 
-// setShare gives the link a part of the full window.
+// setShare sets the link's window, depth and slice size to a fraction of the configured ones.
 func (l *link) setShare(share float64) {
 	share = min(max(share, leastShare), 1)
 	l.window = uint64(share * float64(l.peer.engine.config.Window))
@@ -62,7 +63,7 @@ func (l *link) setShare(share float64) {
 
 func (l *link) hasRoom() bool { return l.bytes < l.window && l.requests+len(l.sends) <= l.depth }
 
-// post sends the next flight of a batch, and has the batch wait for its next turn.
+// post sends the next flight of a batch, and puts the batch at the back of its lane.
 func (l *link) post(b *Batch) {
 	next := &b.todo[len(b.todo)-1]
 	taken := *next
@@ -87,7 +88,7 @@ func (l *link) nextID() uint64 {
 	return uint64(l.seat)<<32 | uint64(l.free[len(l.free)-1])
 }
 
-// launch posts the first count of l.sends, which have nextID.
+// launch posts the first count requests of l.sends as one flight. They must carry the ID that nextID returned.
 func (l *link) launch(b *Batch, s span, count int) {
 	f := &l.flights[l.free[len(l.free)-1]]
 	l.free = l.free[:len(l.free)-1]
@@ -118,7 +119,7 @@ func (l *link) launch(b *Batch, s span, count int) {
 	}
 }
 
-// holdPoller has completions delivered for as long as the link has flights, whether or not anybody waits.
+// holdPoller keeps the CQ polled for as long as the link has flights, even if no goroutine waits for a batch.
 func (l *link) holdPoller() {
 	switch wanted := l.flying > 0; {
 	case wanted && !l.holding:
@@ -165,7 +166,7 @@ func (l *link) land(index int) {
 	if b := f.batch; b != nil {
 		l.worked = true
 		l.rail.bytes += f.span.bytes
-		l.peer.tally(l, f.span.bytes)
+		l.peer.rebalance(l, f.span.bytes)
 		b.flights--
 		b.strikes = 0
 		b.advance()
@@ -182,14 +183,14 @@ func (l *link) remove(index int) flight {
 	return f
 }
 
-// A batch is given up when its requests keep failing links. A refusal gets further tries too,
-// since a device that is being removed refuses sound requests, and so can Soft-RoCE after a loss.
 const (
+	// A batch gets strikes when its requests make links fail, and fails at mostStrikes. Even a refusal is retried,
+	// since a device that is being removed refuses valid requests, and Soft-RoCE can do so after a lost packet.
 	mostStrikes       = 9
 	strikesForRefusal = 3
 )
 
-// blame fails the link for its first failed request.
+// blame fails the link at its first failed request, and gives the request's batch strikes if it may be the cause.
 func (l *link) blame(f *flight, c *work.Completion) {
 	if l.err != nil {
 		return
@@ -200,10 +201,10 @@ func (l *link) blame(f *flight, c *work.Completion) {
 	}
 	l.fail(cause)
 	switch {
-	case f.batch == nil, f.strikes != f.batch.strikes: // flights that fail together are one try
+	case f.batch == nil, f.strikes != f.batch.strikes: // flights that fail together count as one try
 	case c.Status == work.StatusRemoteAccess || c.Status == work.StatusRemoteInvalid || c.Status == work.StatusRemoteOperation:
 		l.strike(f.batch, strikesForRefusal, fmt.Errorf("%w: %w", ErrRefused, cause))
-	case !l.worked && l.id > f.batch.lastOldLink: // an older one may have died unnoticed
+	case !l.worked && l.id > f.batch.lastOldLink: // a link from before the batch may have died unnoticed
 		l.strike(f.batch, 1, cause)
 	}
 }

@@ -53,3 +53,24 @@ func TestASegmentBeyondTheLargestRegionOfSoftRoCE(t *testing.T) {
 	}
 	writeInto(t, memory, 1<<30)
 }
+
+func TestMemoryThatTheKernelCannotPinLeavesNothingBehind(t *testing.T) {
+	const region = 64 << 10
+	r := newBed(t, kernelDevices).newRig(100_000, transfer.WithRegionsOf(smallWindow, 16))
+	memory := mapMemory(t, -1, 3*region, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	testbed.Fill(memory, 5)
+	expect.OK(t, unix.Mprotect(memory[2*region:], unix.PROT_READ))
+	before := testbed.Resources()
+	r.refuses(func() (*transfer.Segment, error) { return r.b.Register("big", memory, everyRight) }, unix.EFAULT, "on "+r.b.devices[0].Name(), "writ")
+	testbed.Check(t, memory, 5)
+
+	r.refuses(func() (*transfer.Segment, error) { return r.b.RegisterDMABuf("big", 1<<20, 0, region, everyRight) }, uverbs.ErrInvalid, "is not open")
+	fd, err := unix.MemfdCreate("no dma-buf", unix.MFD_CLOEXEC)
+	expect.OK(t, err)
+	_, err = r.b.RegisterDMABuf("big", fd, 0, region, everyRight)
+	expect.Text(t, err, `register segment "big"`, "dma-buf")
+	expect.OK(t, unix.Close(fd))
+	if after := testbed.Resources(); len(after) > len(before) {
+		t.Errorf("the process had %q, and now has %q", before, after)
+	}
+}

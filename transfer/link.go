@@ -15,11 +15,11 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A link is one connection over a rail, for this side's requests alone. The peer has links of its own.
+// A link is one connection over a rail, and carries only this side's requests. The peer has links of its own.
 //
-// It is connected, proven, and then in the peer's up list until it fails. It is never repaired, but retired in three
-// steps: the local device lets go of its requests, the peer closes its target, and only then is its work done again.
-// So nothing that it carried can land after its batch has ended.
+// A link is connected, tested with one request, and then stays in the peer's up list until it fails. It is never
+// repaired, but retired in three steps: the local device lets go of its requests, the peer closes its target, and only
+// then is its work posted again. That way, nothing that the link carried can land after its batch has ended.
 type link struct {
 	peer    *Peer
 	rail    *rail
@@ -53,13 +53,13 @@ type link struct {
 	bytes                     uint64
 	window, slice             uint64
 	depth                     int
-	moved                     uint64 // lately, in competition with other links
-	used                      bool   // since the windows were last set
+	moved                     uint64 // bytes that it has moved lately while other links were busy too
+	used                      bool   // it has posted since the windows were last set
 }
 
 func (l *link) unordered() bool { return l.adapter.port.transport == uverbs.SRD }
 
-// connect returns a link that is up, or else nil, and the rail then has the error.
+// connect returns a new link that is up. If it returns nil, the rail holds the error.
 func (p *Peer) connect(c candidate) *link {
 	l := &link{peer: p, adapter: p.engine.ports[c.own].adapter.Load(), way: c.way, retired: make(chan struct{})}
 	l.ctx, l.cancel = context.WithCancelCause(p.ctx)
@@ -91,7 +91,7 @@ func (p *Peer) connect(c candidate) *link {
 	return l
 }
 
-// dial returns where the peer takes a probe.
+// dial connects the link to a new target at the peer. It returns the peer's memory that the test request may use.
 func (l *link) dial() (scratch work.Remote, err error) {
 	p, a := l.peer, l.adapter
 	if a == nil {
@@ -117,19 +117,20 @@ func (l *link) dial() (scratch work.Remote, err error) {
 	l.accepted = true
 
 	theirs := answer.endpoint
-	template := work.Send{Remote: work.Remote{Len: math.MaxUint64}} // a batch has checked its bounds
+	blank := work.Send{Remote: work.Remote{Len: math.MaxUint64}} // a batch has checked its bounds
 	config.MTU = tuning.Smaller(own.MTU, theirs.MTU)
 	if l.unordered() {
-		if l.route, err = a.pd.NewAH(theirs, uverbs.AHConfig{Port: a.port.number}); err != nil {
+		l.route, err = a.pd.NewAH(theirs, uverbs.AHConfig{Port: a.port.number})
+		if err != nil {
 			return scratch, err
 		}
-		template.Dest = l.route.Dest(theirs.QPN, theirs.QKey)
+		blank.Dest = l.route.Dest(theirs.QPN, theirs.QKey)
 	} else {
 		config.MaxReads = min(tuning.Smaller(config.MaxReads, theirs.MaxReads), a.attr.MaxReadsIssued)
 		if err := qp.Connect(theirs, config); err != nil {
 			return scratch, err
 		}
-		template.Flags = work.Unsignaled
+		blank.Flags = work.Unsignaled
 	}
 	l.longestWrite, l.longestRead = uint64(qp.Limits(work.OpWrite).MaxLen), uint64(qp.Limits(work.OpRead).MaxLen)
 	if maxRead := verbs.Caps(a.device).MaxRead; maxRead != nil {
@@ -137,26 +138,26 @@ func (l *link) dial() (scratch work.Remote, err error) {
 	}
 	l.sends = make([]work.Send, max(min(maxBurst, l.queue.linkDepth/4), 1))
 	for i := range l.sends {
-		l.sends[i] = template
+		l.sends[i] = blank
 		l.sends[i].Local = l.sges[i : i+1]
 	}
 	return answer.scratch, nil
 }
 
-// prove sends one request over the link, and waits for it. mu is held.
+// prove tests the link with one request, and waits for that. The caller holds mu.
 func (l *link) prove(scratch work.Remote) error {
 	l.setShare(1)
 	local := l.adapter.scratch.Slice(0, probeSize)
-	t := stencil{id: l.nextID(), op: work.OpWrite, longest: probeSize, local: regionKey{local.Addr, local.Key}, remote: regionKey{scratch.Addr, scratch.Key}}
+	t := template{id: l.nextID(), op: work.OpWrite, longest: probeSize, local: regionKey{local.Addr, local.Key}, remote: regionKey{scratch.Addr, scratch.Key}}
 	if l.peer.pulls {
 		t.op, t.longest = work.OpRead, min(probeSize, l.longestRead)
 	}
-	l.stamp(&t, []request{{length: t.longest}}, 0, probeSize)
+	l.encodeRun(&t, []request{{length: t.longest}}, 0, probeSize)
 	l.launch(nil, span{}, 1)
 	return l.awaitIdle()
 }
 
-// awaitIdle waits until the link has no flights, or has failed. mu is held.
+// awaitIdle waits until the link has no flights, or has failed. The caller holds mu.
 func (l *link) awaitIdle() error {
 	for l.flying > 0 && l.ctx.Err() == nil {
 		_ = l.quiet.Park(l.ctx, nil, &l.peer.mu) // the cause is returned below
@@ -166,7 +167,7 @@ func (l *link) awaitIdle() error {
 
 var errReplaced = errors.New("a better rail has taken its place")
 
-// drain retires a link that works, once its flights are back.
+// drain retires a working link once its flights have ended.
 func (l *link) drain() {
 	l.peer.mu.Lock()
 	l.withdraw()
@@ -176,7 +177,7 @@ func (l *link) drain() {
 	<-l.retired
 }
 
-// withdraw has the link take no more work. mu is held.
+// withdraw stops the link from taking more work. The caller holds mu.
 func (l *link) withdraw() {
 	p := l.peer
 	if i := slices.Index(p.up, l); i >= 0 {
@@ -188,7 +189,7 @@ func (l *link) withdraw() {
 	}
 }
 
-// fail keeps the first cause, and has the link retired. mu is held.
+// fail withdraws the link and starts its retirement. Only the first cause counts. The caller holds mu.
 func (l *link) fail(cause error) {
 	if l.err != nil {
 		return
@@ -196,6 +197,10 @@ func (l *link) fail(cause error) {
 	l.err = cause
 	if l.peer.err == nil {
 		l.rail.err = cause
+		if slices.Contains(l.peer.up, l) {
+			l.peer.railFailures.Add(cause)
+			l.peer.engine.railFailures.Add(cause)
+		}
 	}
 	l.withdraw()
 	l.cancel(cause)
@@ -221,7 +226,8 @@ func (l *link) retire() {
 	defer p.mu.Unlock()
 	for index := range l.flights {
 		if l.flights[index].requests > 0 {
-			if f := l.remove(index); f.batch != nil {
+			f := l.remove(index)
+			if f.batch != nil {
 				f.batch.unfenced = f.batch.unfenced || !fenced
 				f.batch.redo(f.span)
 			}
@@ -236,8 +242,8 @@ func (l *link) hasData() bool {
 	return slices.ContainsFunc(l.flights, func(f flight) bool { return f.batch != nil })
 }
 
-// stop returns once the local device has let go of the link's requests. A shared
-// queue pair is closed only if they do not come back by themselves.
+// stop returns once the local device has let go of the link's requests. It closes a queue pair that other links share
+// only if those requests do not complete in time.
 func (l *link) stop() error {
 	p, q := l.peer, l.queue
 	ctx, cancel := context.WithTimeout(context.Background(), p.engine.config.Timeout)

@@ -11,9 +11,11 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// Serve takes control connections from l, which may be a TLS listener, until the caller closes l or the engine.
-// It then returns an error that matches net.ErrClosed or uverbs.ErrClosed. Like http.Serve, it closes l.
-// The peers stay connected, and show themselves in notifications and to Config.Authorize.
+// Serve accepts control connections from l, which may be a TLS listener, until the caller closes l or the engine. It
+// then returns an error that matches net.ErrClosed or uverbs.ErrClosed. Like http.Serve, it closes l.
+//
+// Closing l leaves the peers connected. A program gets the Peer of an accepted connection from a Notification, or in
+// Config.Authorize.
 func (e *Engine) Serve(l net.Listener) error {
 	defer l.Close()
 	defer context.AfterFunc(e.ctx, func() { _ = l.Close() })() // Accept reports it
@@ -22,12 +24,13 @@ func (e *Engine) Serve(l net.Listener) error {
 		var transient interface{ Temporary() bool }
 		switch {
 		case err == nil:
-			if _, err := e.newPeer(conn); err != nil {
+			if _, err := e.newPeer(conn, false); err != nil {
+				e.failedHandshakes.Add(err)
 				e.config.Logger.Warn("transfer turns a peer away", "peer", conn.RemoteAddr(), "error", err)
 			}
 		case e.ctx.Err() != nil:
 			return errEngineClosed
-		case errors.As(err, &transient) && transient.Temporary(): // as for want of descriptors, which others will give back
+		case errors.As(err, &transient) && transient.Temporary(): // as when the process is out of descriptors for now
 			e.config.Logger.Warn("transfer cannot accept a peer", "error", err)
 			time.Sleep(firstPause)
 		default:
@@ -36,27 +39,30 @@ func (e *Engine) Serve(l net.Listener) error {
 	}
 }
 
-// Dial connects to an engine that serves the TCP address, which need not be on an RDMA network.
-// It returns once one rail has carried traffic. The others join as they are proven.
+// Dial connects to an engine that serves the TCP address, which need not be on an RDMA network. It returns once one
+// rail has carried traffic. The other rails join as they pass the same test.
 func (e *Engine) Dial(ctx context.Context, address string) (*Peer, error) {
 	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
 	if err != nil {
+		e.failedHandshakes.Add(err)
 		return nil, fmt.Errorf("transfer: %w", err)
 	}
 	return e.Attach(ctx, conn)
 }
 
-// Attach is Dial over a connection that the caller has made, such as one with TLS. The other side
-// calls Serve or Attach. The connection needs working deadlines. The engine takes it over, and closes it.
+// Attach is like Dial, over a connection that the caller has made, such as one with TLS. The other side calls Serve or
+// Attach. The connection needs working deadlines. The engine takes it over, and closes it even if Attach fails.
 func (e *Engine) Attach(ctx context.Context, conn net.Conn) (*Peer, error) {
-	p, err := e.newPeer(conn)
+	p, err := e.newPeer(conn, true)
 	if err == nil {
-		if err = p.awaitRail(ctx); err == nil {
+		err = p.awaitRail(ctx)
+		if err == nil {
 			return p, nil
 		}
 		p.end(err)
 		<-p.done
 	}
+	e.failedHandshakes.Add(err)
 	return nil, fmt.Errorf("transfer: connect to %v: %w", conn.RemoteAddr(), err)
 }
 
@@ -75,11 +81,12 @@ func (p *Peer) awaitRail(ctx context.Context) error {
 			return p.withRails(err)
 		}
 	}
+	p.attaching = false
 	return nil
 }
 
-// newPeer closes conn if it fails.
-func (e *Engine) newPeer(conn net.Conn) (*Peer, error) {
+// newPeer starts a peer on conn. It closes conn if it fails.
+func (e *Engine) newPeer(conn net.Conn, attaching bool) (*Peer, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	var refusal error
@@ -94,7 +101,7 @@ func (e *Engine) newPeer(conn net.Conn) (*Peer, error) {
 		return nil, refusal
 	}
 	p := &Peer{
-		engine: e, conn: conn, done: make(chan struct{}), replan: make(chan struct{}, 1),
+		engine: e, conn: conn, attaching: attaching, done: make(chan struct{}), replan: make(chan struct{}, 1),
 		opening: make(chan struct{}, maxSegmentCalls), revoking: make(chan struct{}, maxSegmentCalls),
 		calls: map[uint32]answer{}, inbound: map[uint32]*inbound{}, opened: map[uint64]*RemoteSegment{}, granted: map[uint64]*Segment{},
 	}
@@ -106,11 +113,12 @@ func (e *Engine) newPeer(conn net.Conn) (*Peer, error) {
 	return p, nil
 }
 
-// turnAway tells a peer why, unless too many are being told already. mu is held.
+// turnAway sends the reason to a refused connection and closes it. If too many are being refused at once, it only
+// closes it. The caller holds mu.
 func (e *Engine) turnAway(conn net.Conn, reason error) {
 	const mostAtOnce = 64
 	if e.turningAway >= mostAtOnce {
-		_ = conn.Close() // reason matters more
+		_ = conn.Close() // the caller reports reason, which matters more
 		return
 	}
 	e.turningAway++

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"sync/atomic"
 	"time"
 )
 
@@ -23,13 +24,17 @@ type Notification struct {
 
 // An inbox counts a peer's notifications at their receiver.
 type inbox struct {
-	delivered, collected uint64
-	reported             uint64 // what the peer has been told of collected
-	gone                 bool
+	received  atomic.Uint64 // Stats reads it without the engine's mu
+	collected uint64
+	reported  uint64 // what the peer has been told of collected
+	gone      bool
 }
 
-// Notification returns the next notification of any peer. While a peer has 256 waiting here, its further
-// batches with notifications move their data but do not end. Those that have arrived outlast their peer, and Close.
+// Notification waits for the next notification of any peer. Notifications that have arrived can still be collected
+// after their peer has gone, and after Close.
+//
+// The engine holds at most 256 uncollected notifications of each peer. That peer's further batches with notifications
+// move their data, but do not end until the program collects some.
 func (e *Engine) Notification(ctx context.Context) (Notification, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -45,9 +50,9 @@ func (e *Engine) Notification(ctx context.Context) (Notification, error) {
 	in := &n.From.inbox
 	in.collected++
 	switch {
-	case in.gone && in.collected == in.delivered:
+	case in.gone && in.collected == in.received.Load():
 		e.lingering--
-	case !in.gone && in.delivered-in.reported >= notificationWindow/2:
+	case !in.gone && in.received.Load()-in.reported >= notificationWindow/2:
 		n.From.sendReceipt()
 	}
 	return n, nil
@@ -57,10 +62,10 @@ func (p *Peer) takeNotification(body []byte) error {
 	e := p.engine
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if len(body) > MaxNotification || p.inbox.delivered-p.inbox.reported >= notificationWindow {
+	if len(body) > MaxNotification || p.inbox.received.Load()-p.inbox.reported >= notificationWindow {
 		return protocolError("it sent a notification of %d bytes that is too long, or for which it has no room", len(body))
 	}
-	p.inbox.delivered++
+	p.inbox.received.Add(1)
 	p.sendReceipt()
 	e.notifications.Push(Notification{From: p, Data: bytes.Clone(body)})
 	e.notified.Signal()
@@ -69,11 +74,11 @@ func (p *Peer) takeNotification(body []byte) error {
 
 const receiptSize = 16
 
-// sendReceipt needs the engine's mu. A receipt counts the notifications that have reached the
-// queue, and those that have left it. It is no message, because those are allocated.
+// sendReceipt tells the peer how many of its notifications have reached the queue, and how many have left it. It
+// encodes the frame by hand, because a message would allocate. The caller holds the engine's mu.
 func (p *Peer) sendReceipt() {
 	var body [receiptSize]byte
-	binary.BigEndian.PutUint64(body[:], p.inbox.delivered)
+	binary.BigEndian.PutUint64(body[:], p.inbox.received.Load())
 	binary.BigEndian.PutUint64(body[8:], p.inbox.collected)
 	p.inbox.reported = p.inbox.collected
 	p.out.sendFrame(kindReceipt, 0, body[:])
@@ -84,7 +89,8 @@ func (p *Peer) sendReceipt() {
 type notifier struct {
 	unsent, unconfirmed        batchQueue
 	sent, confirmed, collected uint64
-	awaitingSince              time.Time // the oldest receipt
+	awaitingSince              time.Time // since when the oldest receipt is due
+	stalledSince               time.Time // since when unsent has waited for room at the peer, or zero
 }
 
 func (p *Peer) sendNotifications() {
@@ -99,6 +105,7 @@ func (p *Peer) sendNotifications() {
 		p.sent++
 		p.out.sendFrame(kindNotify, 0, b.notification)
 	}
+	p.timeStall()
 }
 
 func (p *Peer) takeReceipt(body []byte) error {
@@ -111,7 +118,8 @@ func (p *Peer) takeReceipt(body []byte) error {
 	if delivered < p.confirmed || delivered > p.sent || collected < p.collected || collected > delivered {
 		return protocolError("it has taken %d and collected %d of %d notifications", delivered, collected, p.sent)
 	}
-	for p.collected = collected; p.confirmed < delivered; p.confirmed++ {
+	p.collected = collected
+	for ; p.confirmed < delivered; p.confirmed++ {
 		p.unconfirmed.first.finish(nil)
 		p.awaitingSince = time.Now()
 	}

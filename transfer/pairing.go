@@ -18,7 +18,8 @@ type candidate struct {
 	way session.Way
 }
 
-// A slot keeps one link up for a port. Each local port has one, and so has each of the peer's that none of those prefers.
+// A slot keeps one link up for a port. Each local port has a slot. So does each of the peer's ports that is the first
+// choice of no local port.
 type slot struct {
 	changed chan struct{}
 	// The peer's mu guards these.
@@ -57,26 +58,26 @@ func (p *Peer) takePorts(body []byte) error {
 	p.theirTimeout.Store(int64(time.Duration(m.timeout) * time.Millisecond))
 	for _, l := range slices.Clone(p.up) {
 		if port := &m.ports[l.rail.theirs]; len(port.advert) == 0 {
-			l.fail(port.err())
+			l.fail(portDown(port.err()))
 		}
 	}
 	wake(p.replan)
 	return nil
 }
 
-// portChanged follows a change of a local port, which is down if there is a cause.
+// portChanged is told of a change to a local port. cause is why the port is down, or nil if it is up.
 func (p *Peer) portChanged(changed *port, cause error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, l := range slices.Clone(p.up) {
 		if cause != nil && l.rail.own == changed.index {
-			l.fail(cause)
+			l.fail(portDown(cause))
 		}
 	}
 	wake(p.replan)
 }
 
-// wantRails has links made from now on. A side that only serves needs none. mu is held.
+// wantRails starts the making of links, which a side that only serves never needs. The caller holds mu.
 func (p *Peer) wantRails() {
 	if !p.railsWanted {
 		p.railsWanted = true
@@ -116,7 +117,8 @@ func (p *Peer) keepPlanned() {
 	}
 }
 
-// candidates returns the pairs of ports that may reach each other. Guesses are for networks that have no better.
+// candidates returns the pairs of ports that may reach each other. It includes the pairs that are mere guesses only if
+// there are no others.
 func (e *Engine) candidates(theirs []peerPort) (all []candidate, err error) {
 	for i, own := range e.ports {
 		offer := own.offer.Load()
@@ -183,7 +185,8 @@ func (p *Peer) assign(plan [][]candidate) {
 	p.pump()
 }
 
-// tryAllAgain follows the loss of the last link. A rail that failed earlier may have recovered since. mu is held.
+// tryAllAgain is called when the last link is lost, since a rail that failed earlier may have recovered. The caller
+// holds mu.
 func (p *Peer) tryAllAgain() {
 	p.outages++
 	for _, s := range p.slots {
@@ -194,7 +197,7 @@ func (p *Peer) tryAllAgain() {
 	}
 }
 
-// stranded reports whether every way to the peer has been tried in vain. mu is held.
+// stranded reports whether every way to the peer has been tried in vain. The caller holds mu.
 func (p *Peer) stranded() bool {
 	return p.slots != nil && !slices.ContainsFunc(p.slots, func(s *slot) bool { return len(s.candidates) > 0 && !s.exhausted })
 }

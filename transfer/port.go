@@ -37,10 +37,10 @@ type portOffer struct {
 	err    error
 }
 
-// recheckInterval is how often a port that is down or lost is looked at, since no event may tell of its return.
+// recheckInterval is how often a port that is down or lost is checked, since there may be no event when it returns.
 const recheckInterval = 500 * time.Millisecond
 
-// newPort gives the device back if it fails.
+// newPort takes over a borrowed device, and gives it back if it fails.
 func (e *Engine) newPort(device *uverbs.Device, giveBack func() error, number int) (*port, error) {
 	p := &port{engine: e, index: len(e.ports), number: number, info: device.Info(), transport: uverbs.RC}
 	p.system, _ = verbs.Kernel(device)
@@ -179,7 +179,7 @@ func (p *port) reopen() *adapter {
 func (p *port) borrowAgain() (*uverbs.Device, func() error, error) {
 	if reopen := p.engine.config.reopen; reopen != nil {
 		device, err := reopen(p.info.Name)
-		return device, func() error { return nil }, err
+		return device, keepOpen, err
 	}
 	if p.system == kernel.Host() {
 		return session.BorrowDevice(p.info.Name, nil)
@@ -188,7 +188,8 @@ func (p *port) borrowAgain() (*uverbs.Device, func() error, error) {
 	return device, device.Close, err
 }
 
-// adopt registers every segment on a device that has come back, and gives the peers their new keys.
+// adopt registers every segment on a device that has come back, and gives the peers their new keys. If a segment cannot
+// be registered, the port stays out of use.
 func (p *port) adopt(a *adapter) error {
 	e := p.engine
 	e.registering.Lock()
@@ -197,8 +198,9 @@ func (p *port) adopt(a *adapter) error {
 	registrations := make([]*registration, len(segments))
 	for i, s := range segments {
 		var err error
-		if registrations[i], err = a.register(s); err != nil {
-			return errors.Join(err, a.close())
+		registrations[i], err = a.register(s)
+		if err != nil {
+			return errors.Join(fmt.Errorf("segment %q cannot be registered %w", s.name, p.explainRegistration(err)), a.close())
 		}
 	}
 	for i, s := range segments {

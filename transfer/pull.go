@@ -8,14 +8,14 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A puller makes writes where a device of either side has none: it sends the peer their ranges and the source's
-// keys, and the peer reads. There they are an ordinary batch, with all its rails and their recovery.
+// A puller carries out writes where a device of either side cannot write. It sends the ranges and the source's keys to
+// the peer, which reads them as an ordinary batch, with all of its rails and their recovery.
 type puller struct {
 	pulls        bool
 	unpulled     batchQueue
 	openPulls    int
-	servedPulls  int       // the peer's
-	lastProgress time.Time // of the open ones
+	servedPulls  int       // the peer's pulls that this side is carrying out
+	lastProgress time.Time // when an open pull was last answered
 }
 
 const (
@@ -23,7 +23,7 @@ const (
 	maxPullRanges = 1024
 )
 
-// sendPulls reports whether it has sent any. mu is held.
+// sendPulls sends as many pulls as may be open, and reports whether it has sent any. The caller holds mu.
 func (p *Peer) sendPulls() (sent bool) {
 	for p.unpulled.first != nil && p.openPulls < maxPulls {
 		p.pull(p.unpulled.first)

@@ -10,16 +10,17 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// A Rail is the state of the way from a local port to one of a peer's.
+// A Rail is a snapshot of the path from a local port to one of a peer's ports.
 type Rail struct {
 	_ struct{}
 
-	// Local and Remote name the two devices, with the port unless that is the first.
-	// Remote is empty for a local port that has found no counterpart.
+	// Local and Remote name the two devices, followed by the port's number unless that is 1. Remote is empty for a
+	// local port that is not paired with any of the peer's.
 	Local, Remote string
 	// Err is nil while the rail takes work, and otherwise says why it does not.
 	Err error
-	// Bytes counts what this side's reads and writes have moved. Writes that the peer makes by reading count at the peer.
+	// Bytes counts what this side's reads and writes have moved. On an EFA that cannot write, the peer carries out
+	// writes by reading, and they count on its rails.
 	Bytes uint64
 }
 
@@ -41,7 +42,7 @@ var (
 
 func (p *peerPort) err() error { return fmt.Errorf("the peer's %v is down: %s", p, p.trouble) }
 
-// railOf needs mu.
+// railOf returns the record of a pair of ports, which it creates if need be. The caller holds mu.
 func (p *Peer) railOf(ports pair) *rail {
 	if i := slices.IndexFunc(p.rails, func(r *rail) bool { return r.pair == ports }); i >= 0 {
 		return p.rails[i]
@@ -51,8 +52,8 @@ func (p *Peer) railOf(ports pair) *rail {
 	return r
 }
 
-// Rails returns the rails that this side has tried for its own requests, in the order of the local ports.
-// A side that has not dialed tries none before its first Open.
+// Rails returns the rails that this side has tried for its own requests, in the order of the local ports. A side that
+// did not dial tries none before its first Open.
 func (p *Peer) Rails() []Rail {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -94,7 +95,7 @@ func (p *Peer) troubleOf(r *rail) error {
 	return cmp.Or(p.err, r.err)
 }
 
-// withRails adds to cause what is wrong with each rail. mu is held.
+// withRails adds to cause what is wrong with each rail. The caller holds mu.
 func (p *Peer) withRails(cause error) error {
 	texts, causes := []string{cause.Error()}, []error{cause}
 	for _, r := range p.listRails() {

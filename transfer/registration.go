@@ -3,6 +3,7 @@ package transfer
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"math/bits"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
@@ -20,13 +21,13 @@ type regionKey struct {
 	key  uint32
 }
 
-// A registration is a segment on one adapter. It never changes.
+// A registration holds the regions of a segment on one adapter. It never changes.
 type registration struct {
 	local, remote keyTable
 	mrs           []*uverbs.MR
 }
 
-// softwareRegionShift keeps clear of the 1 GiB that Soft-RoCE can pin in one region, however that is aligned.
+// softwareRegionShift gives regions of 512 MiB. Soft-RoCE can pin 1 GiB in one region, but less if that is not aligned.
 const softwareRegionShift = 29
 
 func (a *adapter) regionShift() uint8 {
@@ -45,7 +46,8 @@ func (p *port) rights(access uverbs.Access) uverbs.Access {
 	return access
 }
 
-// readable reports whether a peer's device can read the segment. Where writes are made by the peer's reads, it can all.
+// readable reports whether a peer's device can read the segment. An engine that cannot write makes every segment
+// readable, since its peers carry out its writes by reading.
 func (s *Segment) readable() bool { return s.access&uverbs.RemoteRead != 0 || !s.engine.writes }
 
 func (a *adapter) register(s *Segment) (*registration, error) {
@@ -56,7 +58,7 @@ func (a *adapter) register(s *Segment) (*registration, error) {
 	size := uint64(s.size)
 	if (size-1)>>shift >= maxRegions {
 		most := uint64(maxRegions) << shift
-		return nil, fault.Exceeded("size", size, most, "it has %d bytes, and on %v a segment holds at most %d; make several", size, a.port, most)
+		return nil, fault.Exceeded("size", size, most, "it has %d bytes, and a segment there holds at most %d; make several", size, most)
 	}
 	r := &registration{local: keyTable{shift: shift}, remote: keyTable{shift: shift}}
 	for offset := uint64(0); offset < size; offset += 1 << shift {
@@ -70,6 +72,14 @@ func (a *adapter) register(s *Segment) (*registration, error) {
 		r.remote.regions = append(r.remote.regions, regionKey{remote.Addr, remote.Key})
 	}
 	return r, nil
+}
+
+// explainRegistration says on which port a registration failed, and why a segment can exceed a limit that is above its size.
+func (p *port) explainRegistration(err error) error {
+	if ports := len(p.engine.ports); ports > 1 && errors.Is(err, uverbs.ErrMemlock) {
+		return fmt.Errorf("on %v: %w; a segment counts against that limit once for each of the engine's %d ports, which Config.Devices chooses", p, err, ports)
+	}
+	return fmt.Errorf("on %v: %w", p, err)
 }
 
 func (r *registration) close() error {
@@ -96,7 +106,7 @@ func (s *Segment) describe() *keysMessage {
 	return m
 }
 
-// announce tells the peers that hold the segment of a change.
+// announce sends the segment's new keys and distances to the peers that have opened it.
 func (s *Segment) announce() {
 	s.engine.mu.Lock()
 	defer s.engine.mu.Unlock()

@@ -2,15 +2,16 @@ package transfer
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/tally"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A RemoteSegment is a segment of a peer's. It needs no closing, and works until the peer closes the segment or goes.
+// A RemoteSegment is a peer's segment that this side has opened. It needs no closing, and works until the peer closes
+// the segment or goes.
 type RemoteSegment struct {
 	peer   *Peer
 	id     uint64
@@ -27,7 +28,7 @@ type RemoteSegment struct {
 // Open returns the peer's segment of the given name. If there is none yet, it fails with ErrNoSegment.
 func (p *Peer) Open(ctx context.Context, name string) (*RemoteSegment, error) {
 	if name == "" || len(name) > maxName {
-		return nil, fault.Invalid("transfer: open a segment at %v: its name has %d bytes, but must have from 1 to %d", p, len(name), maxName)
+		return nil, p.countError(fault.OutOfRange("name", len(name), maxName, "transfer: open a segment at %v: its name has %d bytes, but must have from 1 to %d", p, len(name), maxName))
 	}
 	var opened *RemoteSegment
 	err := p.callWithin(ctx, p.opening, kindOpen, &openMessage{[]byte(name)}, func(result []byte) error {
@@ -47,7 +48,7 @@ func (p *Peer) Open(ctx context.Context, name string) (*RemoteSegment, error) {
 		return nil
 	})
 	if err != nil {
-		return nil, fmt.Errorf("transfer: open segment %q at %v: %w", name, p, err)
+		return nil, p.countError(fmt.Errorf("transfer: open segment %q at %v: %w", name, p, err))
 	}
 	return opened, nil
 }
@@ -56,7 +57,7 @@ func (p *Peer) newRemoteSegment(name string, m *keysMessage) *RemoteSegment {
 	return &RemoteSegment{peer: p, id: m.segment, name: name, size: int(m.size), access: uverbs.Access(m.access)}
 }
 
-// update needs the peer's mu.
+// update takes the keys and distances of a message. The caller holds the peer's mu.
 func (r *RemoteSegment) update(m *keysMessage) error {
 	if len(m.ports) != len(r.peer.theirs) || m.size != uint64(r.size) {
 		return protocolError("its keys for segment %q are for %d ports and %d bytes", r.name, len(m.ports), m.size)
@@ -80,9 +81,10 @@ type Remote struct {
 // Slice returns bytes from to to-1 of the segment. Bad bounds are reported by the Submit of a batch that uses them.
 func (r *RemoteSegment) Slice(from, to int) Remote { return Remote{r, from, to} }
 
-var errCut = errors.New("the peer has cut it in order to close a segment")
+var errCut = tally.NewError("segment_closed", "the peer has cut the rail in order to close a segment")
 
-// takeKeys takes a segment's new keys. None at all say that the peer has cut every link in order to close it.
+// takeKeys takes a segment's new keys. A message without keys says that the peer has cut every link in order to close
+// the segment.
 func (p *Peer) takeKeys(body []byte) error {
 	var m keysMessage
 	if err := decode(body, &m); err != nil {
@@ -102,7 +104,8 @@ func (p *Peer) takeKeys(body []byte) error {
 	return nil
 }
 
-// revoke returns what counts the batches that still use the segment. mu is held.
+// revoke marks a remote segment as closed. The result counts the batches that still have flights to it. The caller
+// holds mu.
 func (p *Peer) revoke(id uint64) *sync.WaitGroup {
 	users := new(sync.WaitGroup)
 	if r := p.opened[id]; r != nil {
@@ -139,7 +142,7 @@ func (p *Peer) takeOpen(call uint32, body []byte) error {
 	return nil
 }
 
-// grant answers under the engine's mu, so that the keys go out ahead of any change to them.
+// grant answers a peer's Open. It replies under the engine's mu, so that the keys go out ahead of any change to them.
 func (p *Peer) grant(call uint32, name string) {
 	e := p.engine
 	if e.config.Authorize != nil {

@@ -5,11 +5,11 @@ import "math"
 // A scheduler hands the work of a peer's batches to its links, a flight at a time and as they have room.
 // Batches take turns, so a new one waits only for what is in flight, and for one flight of each other batch.
 type scheduler struct {
-	batches  []*Batch // all that are not idle
-	lanes    []*lane
-	nextLane int
-	flights  int    // on all links
-	tallied  uint64 // bytes since the links' windows were last set
+	batches        []*Batch // all that are not idle
+	lanes          []*lane
+	nextLane       int
+	flights        int    // on all links
+	sinceRebalance uint64 // bytes since the links' windows were last set
 }
 
 // A lane is the batches whose next requests prefer the same links. Without lanes, a link that finishes
@@ -45,7 +45,7 @@ func (p *Peer) laneFor(r route) *batchQueue {
 	return &empty.batchQueue
 }
 
-// pump posts whatever has room. mu is held.
+// pump posts as much of the batches' work as the links have room for. The caller holds mu.
 func (p *Peer) pump() {
 	for again := true; again; {
 		p.serveLanes(false)
@@ -75,8 +75,8 @@ func (p *Peer) serveLanes(anyDistance bool) {
 	}
 }
 
-// choose returns the nearest link that has room, and of those the one that is likely to finish first.
-// Unless anyDistance is set, it returns nil if a nearer one exists.
+// choose returns the nearest link that has room, and among equals the one that is likely to finish first. Unless
+// anyDistance is set, it returns nil if a nearer link is up but full.
 func (p *Peer) choose(from *placement, anyDistance bool) (best *link) {
 	nearest, bestDistance := math.MaxInt, math.MaxInt
 	for _, l := range p.up {
@@ -104,18 +104,18 @@ func (p *Peer) failLanes() {
 	}
 }
 
-// tally notes that l has moved so many bytes. A link's window follows its share of what the links move while
-// they compete. All then need about as long for what they have in flight, and a slow one does not finish last.
-func (p *Peer) tally(l *link, bytes uint64) {
+// rebalance notes that l has moved the given bytes. While links compete, it sets each one's window by its share of the
+// traffic. All then need about the same time for what they have in flight, so a slow link does not finish last.
+func (p *Peer) rebalance(l *link, bytes uint64) {
 	if p.flights == l.flying {
 		return
 	}
 	l.moved += bytes
-	p.tallied += bytes
-	if p.tallied < uint64(len(p.up))*uint64(p.engine.config.Window) {
+	p.sinceRebalance += bytes
+	if p.sinceRebalance < uint64(len(p.up))*uint64(p.engine.config.Window) {
 		return
 	}
-	p.tallied = 0
+	p.sinceRebalance = 0
 	var most uint64
 	for _, l := range p.up {
 		most = max(most, l.moved)

@@ -25,7 +25,7 @@ func TestWindowsFollowTheRates(t *testing.T) {
 	} {
 		for moved := 0.0; moved < 50*window; moved += 1000 * (test.rates[0] + test.rates[1]) {
 			for i, l := range p.up[:2] {
-				p.tally(l, uint64(1000*test.rates[i]))
+				p.rebalance(l, uint64(1000*test.rates[i]))
 			}
 		}
 		for i, l := range p.up {

@@ -26,7 +26,8 @@ type Segment struct {
 	size   int
 	access uverbs.Access
 	memory []byte // nil if the CPU must not touch it
-	// registerPart registers some of the memory, and releaseSource, if set, lets go of what that needs.
+	// registerPart registers a part of the memory. releaseSource, if set, frees what registerPart needs, such as a
+	// descriptor.
 	registerPart  func(pd *uverbs.PD, offset, length int, access uverbs.Access) (*uverbs.MR, error)
 	releaseSource func() error
 
@@ -37,12 +38,16 @@ type Segment struct {
 	holders       map[*Peer]struct{} // the peers that have opened it; guarded by the engine's mu
 }
 
-// Register makes a segment of the caller's memory, from the Go heap or from mmap. The memory must hold no
-// Go pointers, and a mapping must stay until the segment is closed. It counts against the limit on locked
-// memory once for each port.
+// Register makes a segment of the caller's memory, from the Go heap or from mmap. The memory must hold no Go pointers,
+// and a mapping must stay until the segment is closed. It counts against the limit on locked memory once for each port.
 //
-// Peers open the segment by name, and get the remote rights in access. One without a name is only for this
-// side's batches. A segment needs LocalWrite, which RemoteWrite implies, to be the destination of a read.
+// Peers open the segment by its name, of at most 1,024 bytes, and get the remote rights in access. A segment without a
+// name is only for this side's batches. To be the destination of a read, a segment needs uverbs.LocalWrite, which
+// uverbs.RemoteWrite implies.
+//
+// A segment that is larger than a device's largest region is cut into up to 512 regions, of 512 MiB each on Soft-RoCE.
+// If any port cannot register the memory, Register undoes its work on the others, and leaves the memory and the engine
+// as they were.
 func (e *Engine) Register(name string, buf []byte, access uverbs.Access) (*Segment, error) {
 	return e.add(&Segment{name: name, size: len(buf), access: access, memory: buf,
 		registerPart: func(pd *uverbs.PD, offset, length int, access uverbs.Access) (*uverbs.MR, error) {
@@ -53,14 +58,15 @@ func (e *Engine) Register(name string, buf []byte, access uverbs.Access) (*Segme
 // AnyNode leaves the choice of a NUMA node to the kernel.
 const AnyNode = -1
 
-// Alloc is Register for size zeroed bytes of the Go heap, on the given NUMA node if that has room.
-// They start on a page, and from 4 MiB on use huge pages where the kernel has them.
+// Alloc makes a segment of size zeroed bytes of the Go heap, on the given NUMA node if that has room, or on AnyNode.
+// The memory starts on a page boundary, and from 4 MiB on uses huge pages where the kernel has them. The name and
+// access are as in Register.
 func (e *Engine) Alloc(name string, size, node int, access uverbs.Access) (*Segment, error) {
 	const hugePage = 2 << 20
 	system, alignment := e.ports[0].system, os.Getpagesize()
 	// The runtime answers an impossible allocation by ending the process.
 	if most := int(min(system.Memory().Physical, math.MaxInt-2*hugePage)); size <= 0 || size > most {
-		return nil, fault.OutOfRange("size", size, most, "transfer: the size of segment %q is %d bytes, but must be between 1 and the machine's memory of %d", name, size, most)
+		return nil, e.cannotRegister(name, fault.OutOfRange("size", size, most, "its size is %d bytes, but must be between 1 and the machine's memory of %d", size, most))
 	}
 	if size >= 2*hugePage {
 		alignment = hugePage
@@ -72,14 +78,15 @@ func (e *Engine) Alloc(name string, size, node int, access uverbs.Access) (*Segm
 	}
 	if node != AnyNode {
 		if err := numa.Place(pages, node); err != nil {
-			return nil, fmt.Errorf("transfer: allocate segment %q: %w", name, err)
+			return nil, e.cannotRegister(name, err)
 		}
 	}
 	return e.Register(name, pages[:size:size], access)
 }
 
-// RegisterDeviceMemory is Register for memory that is known only by its address, such as GPU memory
-// with nvidia-peermem. The engine never touches it. Tell it where the memory is with Segment.Near.
+// RegisterDeviceMemory makes a segment of memory that is known only by its address, such as GPU memory with the module
+// nvidia-peermem. The engine never reads or writes it with the CPU. Use Segment.Near to say where the memory is. The
+// name and access are as in Register.
 func (e *Engine) RegisterDeviceMemory(name string, addr uintptr, size int, access uverbs.Access) (*Segment, error) {
 	return e.add(&Segment{name: name, size: size, access: access,
 		registerPart: func(pd *uverbs.PD, offset, length int, access uverbs.Access) (*uverbs.MR, error) {
@@ -87,11 +94,12 @@ func (e *Engine) RegisterDeviceMemory(name string, addr uintptr, size int, acces
 		}})
 }
 
-// RegisterDMABuf is RegisterDeviceMemory for size bytes at offset of a dma-buf. The caller may close fd afterwards.
+// RegisterDMABuf is like RegisterDeviceMemory, for size bytes at offset of a dma-buf, which is a descriptor for another
+// device's memory. The caller may close fd afterwards.
 func (e *Engine) RegisterDMABuf(name string, fd int, offset uint64, size int, access uverbs.Access) (*Segment, error) {
 	own, release, err := duplicate(fd) // a device that comes back needs it again
 	if err != nil {
-		return nil, fmt.Errorf("transfer: register segment %q: %w", name, err)
+		return nil, e.cannotRegister(name, err)
 	}
 	s, err := e.add(&Segment{name: name, size: size, access: access, releaseSource: release,
 		registerPart: func(pd *uverbs.PD, from, length int, access uverbs.Access) (*uverbs.MR, error) {
@@ -117,15 +125,24 @@ func (e *Engine) add(s *Segment) (*Segment, error) {
 		err = e.list(s)
 	}
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("transfer: register segment %.*q: %w", maxName, s.name, err), s.deregister())
+		return nil, errors.Join(e.cannotRegister(s.name, err), s.deregister())
 	}
 	return s, nil
 }
 
+func (e *Engine) cannotRegister(name string, cause error) error {
+	err := fmt.Errorf("transfer: register segment %.*q: %w", maxName, name, cause)
+	e.errors.Add(err)
+	return err
+}
+
 func (s *Segment) registerEverywhere() error {
+	s.engine.mu.Lock()
+	refusal := s.engine.checkName(s.name) // before the slow work of pinning, which could fail for a less telling reason
+	s.engine.mu.Unlock()
 	switch {
-	case s.engine.ctx.Err() != nil:
-		return errEngineClosed
+	case refusal != nil:
+		return refusal
 	case s.size <= 0:
 		return fault.Invalid("it has %d bytes, and needs at least one", s.size)
 	case len(s.name) > maxName:
@@ -139,7 +156,7 @@ func (s *Segment) registerEverywhere() error {
 		}
 		r, err := a.register(s)
 		if _, gone := a.device.Attr(); err != nil && gone == nil {
-			return err
+			return p.explainRegistration(err)
 		}
 		if err == nil {
 			lost = nil
@@ -149,15 +166,25 @@ func (s *Segment) registerEverywhere() error {
 	return lost
 }
 
-func (e *Engine) list(s *Segment) error {
-	e.mu.Lock()
-	defer e.mu.Unlock()
+// checkName returns why the engine cannot take a segment of that name now. The caller holds mu.
+func (e *Engine) checkName(name string) error {
 	switch {
 	case e.ctx.Err() != nil:
 		return errEngineClosed
-	case e.named[s.name] != nil:
+	case e.named[name] != nil:
 		return fault.Invalid("the engine has a segment of that name; close that first, or choose another")
-	case s.name != "":
+	}
+	return nil
+}
+
+// list makes a registered segment known to the engine, and to the peers that ask for its name.
+func (e *Engine) list(s *Segment) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err := e.checkName(s.name); err != nil {
+		return err
+	}
+	if s.name != "" {
 		e.named[s.name] = s
 	}
 	e.lastSegment++
@@ -180,8 +207,11 @@ type Local struct {
 // Slice returns bytes from to to-1 of the segment. Bad bounds are reported by the Submit of a batch that uses them.
 func (s *Segment) Slice(from, to int) Local { return Local{s, from, to} }
 
-// Close withdraws the segment. Batches of either side that still need it fail with ErrNoSegment, and all
-// others go on. When Close returns, no device touches the memory.
+// Close deregisters the segment, and frees its name. Batches of either side that still need it fail with ErrNoSegment,
+// and all others go on. When Close returns, no device can access the memory.
+//
+// Close waits for this side's requests in flight. If a peer has not stopped using the segment after a second, the
+// engine cuts that peer's rails, and the peer reconnects them by itself.
 func (s *Segment) Close() error { return s.close() }
 
 // revokeTime is how long a peer has to stop using a segment, before its rails are cut.

@@ -31,7 +31,7 @@ const (
 	linksPerSRDQueue = 16
 )
 
-// join gives l a seat on a queue pair.
+// join gives l a seat on a queue pair, which is an index into its links and a fixed part of its depth.
 func (a *adapter) join(l *link) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -53,7 +53,7 @@ func (a *adapter) join(l *link) error {
 	return nil
 }
 
-// leave needs the device to be done with l's requests.
+// leave frees the seat of l. The device must be done with the link's requests.
 func (a *adapter) leave(l *link) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -74,10 +74,12 @@ func (a *adapter) newSendQueue(source uverbs.GID) (*sendQueue, error) {
 	}
 	q := &sendQueue{adapter: a, links: make([]atomic.Pointer[link], seats), linkDepth: min(linkDepth, a.attr.MaxDepth/seats)}
 	var err error
-	if q.attachment, err = a.poller.Reserve(seats*q.linkDepth + 1); err != nil {
+	q.attachment, err = a.poller.Reserve(seats*q.linkDepth + 1)
+	if err != nil {
 		return nil, err
 	}
-	if q.qp, err = a.newQP(q.attachment.CQ(), seats*q.linkDepth, source); err != nil {
+	q.qp, err = a.newQP(q.attachment.CQ(), seats*q.linkDepth, source)
+	if err != nil {
 		q.attachment.Detach(nil)
 		return nil, err
 	}
@@ -123,7 +125,7 @@ func (q *sendQueue) Complete(completions []work.Completion) {
 	}
 }
 
-// Fail has the port open its device again.
+// Fail is called when the CQ has failed, and makes the port open its device again.
 func (q *sendQueue) Fail(cause error) {
 	q.adapter.lose(cause)
 	q.breakDown(cause)
@@ -134,7 +136,8 @@ func (*sendQueue) Tick() int { return math.MaxInt32 }
 
 // breakDown fails the links, which then close the queue pair instead of waiting for their completions.
 func (q *sendQueue) breakDown(cause error) {
-	if q.broken.Swap(true) {
+	wasBroken := q.broken.Swap(true)
+	if wasBroken {
 		return
 	}
 	for i := range q.links {

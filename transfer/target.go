@@ -12,11 +12,11 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A target is a queue pair that serves the links of peers, and posts nothing. Closing it is what stops
-// a failed link's late packets: its successor expects another sequence number on RC, and another Q_Key on SRD.
+// A target is a queue pair that serves the links of peers, and posts nothing. Closing it is what stops a failed link's
+// late packets: its successor expects another sequence number on RC, and another Q_Key on SRD.
 //
-// On SRD several links may share one. When it is closed for one of them, the others fail and connect again.
-// Nothing of theirs is closed in turn, because links that send have queue pairs of their own.
+// On SRD several links may share a target. When it is closed for one of them, the others fail and connect again. That
+// does not spread further, because the peers send from other queue pairs than their own targets.
 type target struct {
 	qp    *uverbs.QP
 	users int // guarded by the adapter's mu
@@ -70,10 +70,12 @@ func (p *Peer) addInbound(id uint32, in *inbound) error {
 func (in *inbound) open(p *Peer, way session.Way, m *connectMessage) (own uverbs.Endpoint, err error) {
 	a := in.adapter
 	if a.port.transport == uverbs.SRD {
-		if in.route, err = a.pd.NewAH(m.from, uverbs.AHConfig{Port: a.port.number}); err != nil {
+		in.route, err = a.pd.NewAH(m.from, uverbs.AHConfig{Port: a.port.number})
+		if err != nil {
 			return own, err
 		}
-		if in.target, err = a.shareTarget(); err != nil {
+		in.target, err = a.shareTarget()
+		if err != nil {
 			return own, err
 		}
 		return in.target.qp.Endpoint(), nil
@@ -147,8 +149,9 @@ func (p *Peer) release(m *releaseMessage) error {
 	return in.close(m.idle)
 }
 
-// cutInbound stops all of the peer's requests. If it lives, it connects again. revoked, unless it is nil,
-// is the reason, of which the peer hears after every link that is cut and ahead of every new one.
+// cutInbound closes all targets of the peer, which stops its requests. A peer that is alive connects again. If the
+// reason is a segment that is being closed, revoked is that segment, and the peer is told of it after every link that
+// is cut and before any new one.
 func (p *Peer) cutInbound(idle bool, revoked *Segment) error {
 	p.closingInbound.Lock()
 	defer p.closingInbound.Unlock()

@@ -99,7 +99,7 @@ type peerPort struct {
 	number            uint8
 	unordered, writes bool
 	advert            []byte // empty while the port is down
-	trouble           string // then why
+	trouble           string // why it is down
 }
 
 func (p *peerPort) String() string { return portName(p.device, int(p.number)) }

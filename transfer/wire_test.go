@@ -106,7 +106,7 @@ func newStage(t testing.TB, config Config) stage {
 // play sends a script and hangs up, and returns the peer once that has ended.
 func (s stage) play(t testing.TB, script []byte) *Peer {
 	near, far := net.Pipe()
-	p, err := s.newPeer(near)
+	p, err := s.newPeer(near, false)
 	expect.OK(t, err)
 	go io.Copy(io.Discard, far) //nolint:errcheck // it ends with the pipe
 	_, _ = far.Write(script)    // the engine may hang up first
@@ -146,7 +146,7 @@ func TestMalformedPeersAreDropped(t *testing.T) {
 func (s stage) converse(t *testing.T) (*Peer, func(frameKind, message) replyMessage) {
 	near, far := net.Pipe()
 	t.Cleanup(func() { far.Close() })
-	p, err := s.newPeer(near)
+	p, err := s.newPeer(near, false)
 	expect.OK(t, err)
 	_, err = far.Write(s.hello)
 	expect.OK(t, err)
