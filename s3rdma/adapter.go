@@ -29,6 +29,7 @@ func openAdapter(device *uverbs.Device) (a adapter, err error) {
 	if err != nil {
 		return a, errors.Join(err, a.close())
 	}
+	openAdapters.Join(a)
 	return a, nil
 }
 
@@ -66,6 +67,7 @@ func (a *adapter) close(cqs ...*uverbs.CQ) error {
 	var errs []error
 	if a.pd != nil {
 		errs = append(errs, a.pd.Close())
+		openAdapters.Leave(*a)
 	}
 	for _, cq := range cqs {
 		errs = append(errs, cq.Close())

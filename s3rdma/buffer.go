@@ -11,7 +11,7 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A Buffer is memory of a client that servers can read and write.
+// A Buffer is a client's registered memory, which servers can read and write. It is safe for concurrent use.
 type Buffer struct {
 	region   *region
 	from, to int
@@ -30,8 +30,9 @@ type region struct {
 
 const clientAccess = uverbs.RemoteRead | uverbs.RemoteWrite
 
-// Register makes buf a Buffer. It must be shorter than 4 GiB, which is all that a token can state,
-// and stays locked in memory until the Buffer is closed.
+// Register makes buf a Buffer. It must be shorter than 4 GiB, which is the most that a token can state, and stays
+// locked in memory until the Buffer is closed. A client that cannot use RDMA returns a Buffer without a token, whose
+// requests use HTTP alone.
 func (c *Client) Register(buf []byte) (*Buffer, error) {
 	if size := uint64(len(buf)); size > math.MaxUint32 {
 		return nil, fault.Exceeded("Len", size, uint64(math.MaxUint32), "s3rdma: the buffer has %d bytes, but must be shorter than 4 GiB; register it in parts", size)
@@ -57,8 +58,10 @@ func (b *Buffer) Slice(from, to int) *Buffer {
 	return &Buffer{region: b.region, from: b.from + from, to: b.from + from + size}
 }
 
-// Token returns the buffer's token, or the zero Token if it is empty or closed, or its client cannot use RDMA.
-// The token changes when a Transport gives up on a request.
+// Token returns the buffer's token, for a program that sets TokenHeader itself. It returns the zero Token if the buffer
+// is empty or closed, or if its client cannot use RDMA.
+//
+// The token changes when a Transport gives up on a request, so that no late write of that request can land.
 func (b *Buffer) Token() Token {
 	r := b.region
 	r.mu.Lock()
@@ -87,7 +90,8 @@ func (r *region) deregister() error {
 	return mr.Close()
 }
 
-// revoke replaces a key that a server may still be using. If there is no new one to be had, requests go on as bodies.
+// revoke replaces a key that a server may still be using. If the memory cannot be registered again, later requests use
+// HTTP alone.
 func (r *region) revoke(key uint32) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -8,16 +8,18 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A Client is a DC target, through which servers reach its buffers. It posts nothing, and
-// needs no goroutine. One serves any number of servers, and is safe for concurrent use.
+// A Client lets servers reach its Buffers. It owns one DC target, which serves any number of servers without the help
+// of a goroutine. It is safe for concurrent use.
 type Client struct {
 	adapter adapter
 	cqs     []*uverbs.CQ
 	target  uverbs.Endpoint
 	closed  atomic.Bool
+	meter   meter
 }
 
-// NewClient returns a client. On a host without DC, it returns one whose buffers have no tokens; see Fallback.
+// NewClient returns a client. On a host without the DC transport it still succeeds: the client's buffers then have no
+// tokens, and Fallback says why.
 func NewClient(config Config) (*Client, error) {
 	c := new(Client)
 	if err := c.open(&config); err != nil {
@@ -46,7 +48,7 @@ func (c *Client) open(config *Config) (err error) {
 	}
 	target, err := pd.NewQP(uverbs.QPConfig{
 		Transport: uverbs.DCT, RecvCQ: cq, SRQ: srq, Port: config.Port, Source: config.Source,
-		Target: uverbs.TargetConfig{Key: config.Key, Deny: uverbs.RemoteAtomic, Path: config.Path, MTU: config.MTU},
+		Target: uverbs.TargetConfig{Key: config.DCKey, Deny: uverbs.RemoteAtomic, Path: config.Path, MTU: config.MTU},
 	})
 	if err != nil {
 		return err
@@ -58,7 +60,7 @@ func (c *Client) open(config *Config) (err error) {
 // Fallback returns nil if the client can use RDMA, and otherwise why not.
 func (c *Client) Fallback() error { return c.adapter.fallback }
 
-// Close revokes all the client's tokens.
+// Close revokes all the client's tokens. Once it returns, no server can reach the memory of its Buffers.
 func (c *Client) Close() error {
 	c.closed.Store(true)
 	return c.adapter.close(c.cqs...)

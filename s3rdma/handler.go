@@ -3,7 +3,6 @@ package s3rdma
 import (
 	"encoding/xml"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"strconv"
@@ -13,14 +12,20 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// Handler gives an S3 server RDMA for GET and PUT, including ranges and the parts of a multipart upload.
-// next sees ordinary bodies and lengths, and no token. Other requests reach it untouched.
+// Handler gives an S3 server RDMA for GET and PUT, including ranges and the parts of a multipart upload. The handler
+// next sees ordinary bodies and lengths, and no token. Requests without a token reach it untouched.
 //
-// A token tells the server where to send packets, and is signed with the request as it arrived,
-// so Handler must come after authentication.
+// Authenticate requests before they reach Handler: a token tells the server where to send packets, and the signature
+// covers the request as it arrived.
 //
-// If a GET fails half way, next serves it a second time, as a body. As with any upload,
-// next must store nothing of a PUT whose body returns an error.
+// Handler declines a token if the server cannot use RDMA or is closed, Config.Allow refuses, the token is one of AMD's
+// hipObject, no route leads to the client, or the request has waited Config.Timeout for its turn. It also declines a
+// PUT whose body is empty signed chunks, and a GET whose response is larger than the buffer or has several ranges or
+// trailers. A declined GET gets the object as its body. A declined PUT stores nothing and does not reach next.
+//
+// If a GET fails half way, next serves it a second time, as a body. Before a PUT reaches next, Handler reads the
+// buffer's first and last byte to check the token. If the client fails later, the body returns an error, and as with
+// any upload next must then store nothing.
 func (s *Server) Handler(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if len(r.Header[TokenHeader]) == 0 || r.Method != http.MethodGet && r.Method != http.MethodPut {
@@ -61,18 +66,20 @@ func (x *exchange) admit() (Token, error) {
 	}
 	token, err := ParseToken(values[0])
 	if err == nil && s.config.Allow != nil && !s.config.Allow(x.request, token) {
-		err = fmt.Errorf("Config.Allow refuses the client at %v", address{token.GID, token.LID})
+		err = fault.Explain(errNotAllowed, "Config.Allow refuses the client at %v", address{token.GID, token.LID})
 	}
 	return token, err
 }
 
 func (x *exchange) report(err error) {
+	x.server.meter.addFallback(err)
 	if onError := x.server.config.OnError; onError != nil {
 		onError(x.request, err)
 	}
 }
 
-// ordinary returns the request as next is to see it. Without its token, no server behind a proxy can act on it again.
+// ordinary returns the request as next should see it. It has no token, so that a server behind a proxy cannot act on
+// the token again.
 func (x *exchange) ordinary() *http.Request {
 	r := x.request.Clone(x.request.Context())
 	delete(r.Header, TokenHeader)

@@ -1,8 +1,6 @@
 package s3rdma
 
 import (
-	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"strconv"
@@ -41,12 +39,14 @@ func (x *exchange) get(token Token) {
 	if object == nil {
 		return
 	}
-	switch err := object.Close(); {
+	err := object.Close()
+	switch {
 	case err != nil:
 		x.serveOrdinary(err)
 	case sized && object.written() != token.Remote.Len:
-		x.serveOrdinary(fmt.Errorf("the handler wrote %d bytes of the %d that it announced", object.written(), token.Remote.Len))
+		x.serveOrdinary(fault.Explain(errHandlerFault, "the handler wrote %d bytes of the %d that it announced", object.written(), token.Remote.Len))
 	default:
+		x.server.meter.add(counts{Gets: 1})
 		x.sendSuccess(held, held.status, object.written())
 	}
 }
@@ -56,13 +56,13 @@ func fit(token *Token, status int, header http.Header) (sized bool, err error) {
 	length, parseErr := strconv.ParseUint(header.Get("Content-Length"), 10, 63)
 	switch {
 	case status == http.StatusPartialContent && header.Get("Content-Range") == "":
-		return false, errors.New("the response has several ranges")
+		return false, fault.Explain(errIneligible, "the response has several ranges")
 	case header.Get("Trailer") != "":
-		return false, errors.New("the response has trailers")
+		return false, fault.Explain(errIneligible, "the response has trailers")
 	case parseErr != nil:
 		return false, nil //nolint:nilerr // a response need not have a length
 	case length > token.Remote.Len:
-		return false, fault.Exceeded("Len", length, token.Remote.Len, "the response has %d bytes, and the client's buffer %d", length, token.Remote.Len)
+		return false, fault.ExceededAs(errTooLarge, "Len", length, token.Remote.Len, "the response has %d bytes, and the client's buffer %d", length, token.Remote.Len)
 	}
 	token.Remote.Len = length
 	return true, nil

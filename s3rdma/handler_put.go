@@ -3,25 +3,25 @@ package s3rdma
 import (
 	"bufio"
 	"cmp"
-	"errors"
 	"io"
 	"net/http"
 	"strconv"
 	"strings"
 
+	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// put serves a PUT, which is declined if there is a refusal.
+// put serves a PUT. If refusal is not nil, it declines the token for that reason.
 func (x *exchange) put(token Token, refusal error) {
 	if x.hasEmptyChunks() {
-		refusal = cmp.Or(refusal, errors.New("the PUT has an empty body in signed chunks, which cannot stand for the buffer"))
+		refusal = cmp.Or(refusal, fault.Explain(errIneligible, "the PUT has an empty body in signed chunks, which cannot stand for the buffer"))
 	} else if x.hasOwnData() {
-		x.serveOrdinary(errors.New("the PUT has a body or a source to copy, beside its token"))
+		x.serveOrdinary(fault.Explain(errIneligible, "the PUT has a body or a source to copy, beside its token"))
 		return
 	}
 	if refusal == nil && token.Remote.Len == 0 {
-		refusal = errors.New("the token's buffer is empty")
+		refusal = fault.Explain(errIneligible, "the token's buffer is empty")
 	}
 	body := new(reader)
 	if refusal == nil {
@@ -50,7 +50,8 @@ func (x *exchange) hasEmptyChunks() bool {
 	return decoded == "0" || decoded == "" && strings.HasPrefix(header.Get(payloadHashHeader), "STREAMING-")
 }
 
-// hasOwnData looks into a body of unknown length, which may be empty.
+// hasOwnData reports whether a PUT has a body or a source to copy. It peeks into a body of unknown length, which may be
+// empty.
 func (x *exchange) hasOwnData() bool {
 	r := x.request
 	if copies := r.Header.Get("X-Amz-Copy-Source") != ""; copies || r.ContentLength >= 0 || r.Body == nil {
@@ -66,7 +67,7 @@ func (x *exchange) hasOwnData() bool {
 	return err == nil
 }
 
-// store has next consume the body. If it returns an error, the client has had no answer.
+// store runs next with the client's buffer as the body. If it returns an error, it has sent no response.
 func (x *exchange) store(body *reader, size uint64) error {
 	r := x.ordinary()
 	r.Body, r.ContentLength, r.TransferEncoding = body, int64(size), nil
@@ -87,8 +88,9 @@ func (x *exchange) store(body *reader, size uint64) error {
 	case err != nil:
 		return err
 	case !ended:
-		return errors.New("the handler reported success without reading the whole body")
+		return fault.Explain(errHandlerFault, "the handler reported success without reading the whole body")
 	}
+	x.server.meter.add(counts{Puts: 1})
 	x.sendSuccess(held, http.StatusOK, size)
 	return nil
 }

@@ -197,14 +197,14 @@ func TestDeclined(t *testing.T) {
 // With one initiator, each success shows that the failure before it has been recovered from.
 func TestUnreachableBuffers(t *testing.T) {
 	config := impatient
-	config.Transfers = 1
+	config.MaxTransfers = 1
 	r, data := newRig(t, config), testbed.Pattern(piece+1, 1)
 	good := r.buffer(bytes.Clone(data))
 	revoked, dead := r.buffer(make([]byte, len(data))), newClient(t, s3rdma.Config{Device: r.nodes[2].Device})
 	tokens := map[string]s3rdma.Token{
 		"revoked key":  revoked.Token(),
 		"dead client":  register(t, dead, make([]byte, len(data))).Token(),
-		"wrong DC key": register(t, newClient(t, s3rdma.Config{Device: r.nodes[1].Device, Key: 1}), make([]byte, len(data))).Token(),
+		"wrong DC key": register(t, newClient(t, s3rdma.Config{Device: r.nodes[1].Device, DCKey: 1}), make([]byte, len(data))).Token(),
 	}
 	short := r.buffer(make([]byte, len(data)-1)).Token()
 	short.Remote.Len++
@@ -240,7 +240,7 @@ func TestPutThatFailsHalfWayStoresNothing(t *testing.T) {
 }
 
 func TestPanicGivesTheInitiatorBack(t *testing.T) {
-	r := newRig(t, s3rdma.Config{Transfers: 1})
+	r := newRig(t, s3rdma.Config{MaxTransfers: 1})
 	token := r.buffer([]byte("data")).Token()
 	for _, method := range []string{http.MethodGet, http.MethodPut} {
 		func() {
@@ -260,7 +260,7 @@ func TestPanicGivesTheInitiatorBack(t *testing.T) {
 
 func TestManyClientsShareFewResources(t *testing.T) {
 	const clients, size = 12, 2*piece + 1
-	r := newRig(t, s3rdma.Config{Transfers: 6, BufferBytes: 2 * piece, Timeout: time.Minute})
+	r := newRig(t, s3rdma.Config{MaxTransfers: 6, BufferBytes: 2 * piece, Timeout: time.Minute})
 	var group sync.WaitGroup
 	for i := range clients {
 		buffer := register(t, newClient(t, s3rdma.Config{Device: r.nodes[1+i%2].Device}), testbed.Pattern(size, uint64(i)))

@@ -13,7 +13,7 @@ import (
 // keptHosts bounds the address handles that outlast their transfers.
 const keptHosts = 4096
 
-// An address is a port that clients use.
+// An address identifies the port of a client's host.
 type address struct {
 	gid netip.Addr
 	lid uint16
@@ -26,7 +26,7 @@ func (a address) String() string {
 	return a.gid.String()
 }
 
-// addressOf leaves out the LID on RoCE, by which one host could otherwise pass for many.
+// addressOf ignores the LID on RoCE. Otherwise one host could pass for many by varying it.
 func (s *Server) addressOf(token *Token) address {
 	if s.ethernet {
 		return address{gid: token.GID}
@@ -54,7 +54,7 @@ func (s *Server) enterHost(at address) (*host, error) {
 	}
 	h := s.hosts[at]
 	if h == nil {
-		h = &host{address: at, turns: make(semaphore, max(s.config.Transfers/2, 1)), resolving: make(semaphore, 1)}
+		h = &host{address: at, turns: make(semaphore, max(s.config.MaxTransfers/2, 1)), resolving: make(semaphore, 1)}
 		s.hosts[at] = h
 	}
 	h.users++
@@ -75,7 +75,8 @@ func (s *Server) leaveHost(h *host, failed bool) {
 	}
 }
 
-// resolve returns the host's address handle. Making one can take a second, during which the caller holds no initiator.
+// resolve returns the host's address handle, and creates it if need be. That can take a second, so the caller must not
+// hold an initiator yet.
 func (s *Server) resolve(ctx context.Context, h *host) (*uverbs.AH, error) {
 	if handle := h.handle.Load(); handle != nil {
 		return handle, nil
@@ -103,16 +104,19 @@ func (s *Server) acquire(ctx context.Context, turns semaphore) error {
 		return nil
 	default:
 	}
+	defer s.countStall(time.Now())
 	timer := time.NewTimer(s.config.Timeout)
 	defer timer.Stop()
 	select {
 	case turns <- struct{}{}:
 		return nil
 	case <-timer.C:
-		return fmt.Errorf("%w: the transfer has waited %v for its turn; raise Transfers or Timeout", uverbs.ErrQueueFull, s.config.Timeout)
+		return fmt.Errorf("%w: the transfer has waited %v for its turn; raise MaxTransfers or Timeout", uverbs.ErrQueueFull, s.config.Timeout)
 	case <-s.closing:
 		return uverbs.ErrClosed
 	case <-ctx.Done():
 		return ctx.Err()
 	}
 }
+
+func (s *Server) countStall(since time.Time) { s.meter.add(counts{QueueStall: time.Since(since)}) }

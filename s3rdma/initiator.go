@@ -12,7 +12,7 @@ import (
 const (
 	// pieceSize is the most that one request moves.
 	pieceSize = 256 << 10
-	// batchSize is how many requests share a doorbell and a completion. One batch is written while another runs.
+	// batchSize is how many requests share a doorbell and a completion. One batch is posted while another runs.
 	batchSize = 16
 	depth     = 2 * batchSize
 	// window is how many of the pool's buffers one transfer holds.
@@ -21,7 +21,8 @@ const (
 	recoveryTime = 5 * time.Second
 )
 
-// An initiator serves one transfer at a time, because a failed request takes all those behind it along.
+// An initiator is a DC queue pair with its CQ. It serves one transfer at a time, because a failed request flushes all
+// those behind it.
 type initiator struct {
 	qp          *uverbs.QP
 	cq          *uverbs.CQ
@@ -65,7 +66,8 @@ func (s *Server) takeInitiator() (*initiator, error) {
 	return in, nil
 }
 
-// returnInitiator makes in idle. Once it returns, the device uses no memory of in's requests.
+// returnInitiator makes an initiator idle. clean says that all its requests have succeeded. Once it returns, the device
+// no longer uses the memory of those requests.
 func (s *Server) returnInitiator(in *initiator, clean bool) {
 	if !clean && in.recover() != nil {
 		_ = s.destroy(in) // the transfer has its own error to report

@@ -28,7 +28,7 @@ func serverMemory(t testing.TB, clients, size int) int64 {
 		return int64(stats.HeapAlloc)
 	}
 	before := heap()
-	server, err := s3rdma.NewServer(s3rdma.Config{Device: nodes[0].Device, Transfers: 16, Timeout: 10 * time.Minute})
+	server, err := s3rdma.NewServer(s3rdma.Config{Device: nodes[0].Device, MaxTransfers: 16, Timeout: 10 * time.Minute})
 	expect.OK(t, err)
 	defer server.Close()
 	var group sync.WaitGroup

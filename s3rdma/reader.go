@@ -8,11 +8,11 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// Reader returns a reader of the whole buffer that token names, for servers that do not use Handler. It fails
-// at once if the buffer cannot be read. The reader fetches ahead, and returns io.EOF only after the last
-// byte. ctx governs all its calls, and it must be closed.
+// Reader returns a reader of the whole buffer that token names, for servers that do not use Handler. It fails at once
+// if the buffer cannot be read. The reader fetches ahead, and returns io.EOF only after the last byte. Its calls fail
+// once ctx has ended. The caller must close it.
 func (s *Server) Reader(ctx context.Context, token Token) (io.ReadCloser, error) {
-	r := new(reader)
+	r := &reader{transfer: transfer{standalone: true}}
 	if err := r.begin(ctx, s, &token, work.OpRead); err != nil {
 		return nil, err
 	}
@@ -27,12 +27,13 @@ type reader struct {
 	ended bool // the caller has had every byte
 }
 
-// probe reads the first and the last byte. A region has no holes, so that tries the keys and the bounds of all of it.
+// probe reads the first and the last byte of the buffer. A region has no holes, so that checks the keys and the bounds
+// of all of it.
 func (r *reader) probe() error {
 	whole := r.rest
 	if whole.Len == 0 {
-		r.ended = true
-		return r.finish()
+		r.end()
+		return nil
 	}
 	buffer, err := r.awaitBuffer(1)
 	if err != nil {
@@ -61,6 +62,7 @@ func (r *reader) Read(p []byte) (n int, err error) {
 	local, registered := r.account.Locate(p, bufpool.Target)
 	if registered && r.held == 0 {
 		local.Len = uint32(min(uint64(local.Len), r.rest.Len))
+		r.direct += uint64(local.Len)
 		n, err = int(local.Len), r.move(local)
 	} else {
 		n, err = r.copyTo(p, !registered)
@@ -69,10 +71,18 @@ func (r *reader) Read(p []byte) (n int, err error) {
 		return 0, err
 	}
 	if r.rest.Len == 0 && r.held == 0 {
-		r.ended = true
-		r.release() // another transfer can run while the caller stores the object
+		r.end()
 	}
 	return n, nil
+}
+
+// end is called once the caller has had every byte. It does not wait for Close, so that another transfer can run while the caller stores the object.
+func (r *reader) end() {
+	r.ended = true
+	r.release()
+	if r.standalone {
+		r.server.meter.add(counts{Puts: 1})
+	}
 }
 
 func (r *reader) copyTo(p []byte, fetchAhead bool) (int, error) {
@@ -103,7 +113,7 @@ func (r *reader) copyTo(p []byte, fetchAhead bool) (int, error) {
 	return n, nil
 }
 
-// Close reports nothing: a failure matters only to a caller who reads on.
+// Close never fails, since a failure to fetch ahead does not matter to a caller who has stopped reading.
 func (r *reader) Close() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -21,11 +21,13 @@ func (x *exchange) newResponse(divert func(status int) io.Writer) *response {
 	return &response{client: x.client, header: x.client.Header().Clone(), divert: divert}
 }
 
-// serve runs next. A handler such as httputil.ReverseProxy aborts when a body fails, which must not take the answer along.
+// serve runs next. A handler such as httputil.ReverseProxy panics with http.ErrAbortHandler when a body fails. After a
+// failed transfer serve recovers from that, so that the client still gets a response.
 func (x *exchange) serve(w *response, r *http.Request, transferFailed func() bool) {
 	defer func() {
 		if transferFailed() && (w.held || w.status == 0) {
-			if cause := recover(); cause != nil && cause != http.ErrAbortHandler {
+			cause := recover()
+			if cause != nil && cause != http.ErrAbortHandler {
 				panic(cause)
 			}
 		}

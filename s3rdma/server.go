@@ -12,14 +12,15 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A Server reads and writes the buffers of clients. It is safe for concurrent use.
+// A Server reads and writes the buffers that clients name in their tokens. It is safe for concurrent use.
 type Server struct {
 	config   Config
 	adapter  adapter
-	ethernet bool // whether its port is
+	ethernet bool // whether its port is RoCE
 	buffers  *bufpool.Pool
 	turns    semaphore // one for each initiator that may exist
 	closing  chan struct{}
+	meter    meter
 
 	mu     sync.Mutex
 	closed bool
@@ -30,7 +31,8 @@ type Server struct {
 
 const defaultBufferBytes, mostBufferBytes = 4 << 20, 64 << 20
 
-// NewServer returns a server. On a host without DC, it returns one that declines every token; see Fallback.
+// NewServer returns a server. On a host without the DC transport it still succeeds: the server then declines every
+// token, and Fallback says why.
 func NewServer(config Config) (*Server, error) {
 	s := &Server{config: config, closing: make(chan struct{}), hosts: map[address]*host{}, cqs: map[*uverbs.CQ]struct{}{}}
 	if err := s.open(); err != nil {
@@ -47,7 +49,7 @@ func (s *Server) open() (err error) {
 	if err != nil || s.adapter.fallback != nil {
 		return err
 	}
-	s.turns = make(semaphore, s.config.Transfers)
+	s.turns = make(semaphore, s.config.MaxTransfers)
 	budget := s.config.BufferBytes
 	s.buffers = bufpool.New(s.adapter.pd, nil, bufpool.Config{
 		Largest: pieceSize, Budget: max(cmp.Or(budget, defaultBufferBytes), pieceSize), MaxBudget: cmp.Or(budget, mostBufferBytes),
@@ -64,8 +66,9 @@ func (s *Server) open() (err error) {
 // Fallback returns nil if the server can use RDMA, and otherwise why not.
 func (s *Server) Fallback() error { return s.adapter.fallback }
 
-// PD returns the server's protection domain, or nil if it cannot use RDMA. Memory that is registered
-// there moves without a copy when it is given to Write, or to Read if it has uverbs.LocalWrite.
+// PD returns the server's protection domain, or nil if it cannot use RDMA. Memory that is registered in it moves
+// without a copy: when a handler or a Writer writes it, also through http.ServeContent with a bytes.Reader, and when a
+// PUT's body or a Reader is read into it, for which it needs uverbs.LocalWrite.
 func (s *Server) PD() *uverbs.PD { return s.adapter.pd }
 
 // Close fails the transfers in progress, and closes the PD. Handler declines every token from then on.

@@ -12,7 +12,8 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A Token names a buffer of a client, and the way there. Whoever holds it and the DC key can read and write the buffer.
+// A Token names a buffer of a client, and the address at which a server reaches it. Whoever has the token and the DC
+// key can read and write the whole registered buffer.
 type Token struct {
 	_ struct{}
 
@@ -22,8 +23,9 @@ type Token struct {
 	LID    uint16      // InfiniBand only
 }
 
-// The fields of a token, in their order. Older clients of MinIO add the last two, which replace the first two.
 const (
+	// These are the fields of a token, in their order. Older clients of MinIO add the last two, which replace the first
+	// two.
 	addressField = iota
 	sizeField
 	keyField
@@ -43,6 +45,7 @@ var fields = [...]struct {
 const (
 	hipObjectDigits   = 88
 	maxTokenLength    = 512
+	largestTarget     = 1<<24 - 1
 	firstMulticastLID = 0xc000
 )
 
@@ -100,6 +103,8 @@ func (t *Token) check() error {
 	switch {
 	case t.Remote.Len > math.MaxInt64 || t.Remote.Addr+t.Remote.Len < t.Remote.Addr:
 		return fault.Invalid("the RDMA token's %d bytes at %#x pass the end of the address space", t.Remote.Len, t.Remote.Addr)
+	case t.Target > largestTarget:
+		return fault.Invalid("the RDMA token's target is %#x, but must fit 24 bits", t.Target)
 	case !t.GID.IsValid() && t.LID == 0:
 		return fault.Invalid("the RDMA token has neither a GID nor a LID")
 	case t.LID >= firstMulticastLID || t.GID.IsMulticast():

@@ -1,16 +1,19 @@
 package s3rdma
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A transfer goes through a client's buffer once, from its start. Its requests are numbered from 1, and complete in order.
+// A transfer reads or writes a client's buffer once, from its start. Its requests are numbered from 1, and complete in
+// order.
 type transfer struct {
 	// mu guards the rest, since net/http lets a body be closed while it is read.
 	mu     sync.Mutex
@@ -23,7 +26,9 @@ type transfer struct {
 	rest   work.Remote // what no request covers yet
 
 	posted, completed uint64
-	err               error // the first
+	err               error  // the first failure
+	copied, direct    uint64 // bytes that were posted from the pool's buffers, and from the caller's memory
+	standalone        bool   // it is a Reader or a Writer, and no request of Handler
 
 	account bufpool.Account
 	pieces  [window]piece // oldest first
@@ -40,21 +45,19 @@ type piece struct {
 // largestDirect is the most of the caller's memory that is looked up at once.
 const largestDirect = 1 << 30
 
-func (t *transfer) begin(ctx context.Context, s *Server, token *Token, op work.Op) (err error) {
-	if s.adapter.fallback != nil {
-		return fmt.Errorf("s3rdma: %w", s.adapter.fallback)
+func (t *transfer) begin(ctx context.Context, s *Server, token *Token, op work.Op) error {
+	err := cmp.Or(s.adapter.fallback, token.check())
+	if err == nil {
+		t.host, err = s.enterHost(s.addressOf(token))
 	}
-	if err := token.check(); err != nil {
+	if err != nil {
+		s.meter.addError(err)
 		return fmt.Errorf("s3rdma: %w", err)
 	}
 	t.ctx, t.server, t.op, t.rest, t.account = ctx, s, op, token.Remote, s.buffers.NewAccount()
-	t.host, err = s.enterHost(s.addressOf(token))
-	if err != nil {
-		return fmt.Errorf("s3rdma: %w", err)
-	}
 	handle, err := s.resolve(ctx, t.host)
 	if err == nil {
-		t.dest = handle.DCDest(token.Target, s.config.Key)
+		t.dest = handle.DCDest(token.Target, s.config.DCKey)
 		err = t.takeTurn()
 	}
 	if err != nil {
@@ -73,6 +76,7 @@ func (t *transfer) takeTurn() error {
 	if err == nil {
 		t.in, err = s.takeInitiator()
 		if err == nil {
+			s.meter.add(counts{Transfers: 1})
 			return nil
 		}
 		s.turns.release()
@@ -98,6 +102,7 @@ func (t *transfer) usable() error {
 func (t *transfer) fail(cause error) error {
 	if t.err == nil {
 		t.err = fmt.Errorf("s3rdma: %v the buffer of the client at %v: %w", t.op, t.host.address, cause)
+		t.server.meter.addError(cause)
 	}
 	t.release()
 	return t.err
@@ -118,12 +123,29 @@ func (t *transfer) release() {
 	s, clean := t.server, t.completed == t.posted
 	s.returnInitiator(t.in, clean)
 	t.in = nil
+	t.countEnd()
 	for t.held > 0 {
 		t.dropPiece()
 	}
 	s.turns.release()
 	t.host.turns.release()
 	s.leaveHost(t.host, !clean)
+}
+
+func (t *transfer) countEnd() {
+	ended := counts{Transfers: -1}
+	if t.err == nil {
+		ended.CopiedBytes, ended.ZeroCopyBytes = t.copied, t.direct
+		if t.op == work.OpRead {
+			ended.BytesReceived = t.copied + t.direct
+		} else {
+			ended.BytesSent = t.copied + t.direct
+		}
+		if t.standalone && t.op == work.OpWrite {
+			ended.Gets = 1
+		}
+	}
+	t.server.meter.add(ended)
 }
 
 // await waits until the request with the given number has completed.
@@ -136,7 +158,7 @@ func (t *transfer) await(request uint64) error {
 		}
 		for i := range completions[:n] {
 			if completions[i].Status != work.StatusSuccess {
-				return t.fail(fmt.Errorf("%w (check that the client runs, has its buffer registered, and has the same Key and MTU)", completions[i].Err()))
+				return t.fail(fmt.Errorf("%w (check that the client runs, has its buffer registered, and has the same DCKey and MTU)", completions[i].Err()))
 			}
 			t.completed = completions[i].ID
 		}
@@ -167,7 +189,7 @@ func (t *transfer) post(local work.SGE) error {
 	return nil
 }
 
-// move is post that waits, as the caller's own memory needs.
+// move posts local and waits for it, since the caller gets its own memory back when Read or Write returns.
 func (t *transfer) move(local work.SGE) error {
 	if err := t.post(local); err != nil {
 		return err
@@ -195,6 +217,7 @@ func (t *transfer) awaitBuffer(size int) (*bufpool.Buffer, error) {
 	if buffer, err := t.account.TryGet(size); buffer != nil || err != nil {
 		return buffer, err
 	}
+	defer t.server.countStall(time.Now())
 	ctx, cancel := context.WithTimeout(t.ctx, t.server.config.Timeout)
 	defer cancel()
 	buffer, err := t.account.Get(ctx, size)
@@ -208,6 +231,7 @@ func (t *transfer) awaitBuffer(size int) (*bufpool.Buffer, error) {
 func (t *transfer) postPiece(buffer *bufpool.Buffer, size int) error {
 	t.pieces[t.held] = piece{buffer, buffer.Bytes[:size], t.posted + 1}
 	t.held++
+	t.copied += uint64(size)
 	return t.post(buffer.SGE(size))
 }
 

@@ -110,7 +110,7 @@ func TestDeadHostDelaysNobodyElse(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		fabric := rdmatest.NewFabric(t)
 		here, dead := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("10.0.0.2")
-		server := newServer(t, s3rdma.Config{Device: fabric.NewDCDevice(here), Transfers: 4})
+		server := newServer(t, s3rdma.Config{Device: fabric.NewDCDevice(here), MaxTransfers: 4})
 		tokenAt := func(addr netip.Addr) s3rdma.Token {
 			return register(t, newClient(t, s3rdma.Config{Device: fabric.NewDCDevice(addr)}), []byte("data")).Token()
 		}
@@ -140,7 +140,7 @@ func TestDeadHostDelaysNobodyElse(t *testing.T) {
 }
 
 func TestBadConfig(t *testing.T) {
-	for _, config := range []s3rdma.Config{{Transfers: -1}, {MTU: 100}} {
+	for _, config := range []s3rdma.Config{{MaxTransfers: -1}, {MTU: 100}} {
 		_, err := s3rdma.NewServer(config)
 		expect.Error(t, err, uverbs.ErrInvalid)
 		_, err = s3rdma.NewClient(config)

@@ -13,31 +13,43 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+
+	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A context has one key for each direction, because an SDK may make a GET in the course of an upload.
+// A context holds a buffer for each direction, because an SDK may make a GET in the course of an upload.
 type (
 	sourceKey      struct{}
 	destinationKey struct{}
 )
 
-// WithSource returns a context whose PUTs a Transport has the server read from b. A PUT whose
-// ContentLength is the length of b must have the bytes of b as its body, which is read only if RDMA fails.
+// WithSource returns a context that makes a Transport offer b as the data of a PUT, so that the server reads it by
+// RDMA.
+//
+// The request must still have the bytes of b as its body, and their number as its ContentLength. The Transport reads
+// that body only if RDMA fails. A PUT of another length, with a condition such as If-Match, or in signed chunks is sent
+// unchanged. For a multipart upload, give each part a Buffer.Slice.
 func WithSource(ctx context.Context, b *Buffer) context.Context {
 	return context.WithValue(ctx, sourceKey{}, b)
 }
 
-// WithDestination returns a context whose GETs of an object a Transport has the server write to the start of b.
+// WithDestination returns a context that makes a Transport offer b as the destination of an object's GET, so that the
+// server writes the object to the start of b by RDMA. Other GETs, such as that of a listing, are sent unchanged.
 //
-// The response's Body reads from there, or from the network if RDMA was not used, as for an object that is larger than b.
-// Reading it into b.Bytes() has nothing to move after RDMA. Until that Body is closed, other GETs with b use HTTP.
+// The response's Body reads from b, or from the network if RDMA was not used, as for an object that is larger than b.
+// If ContentLength fits, read the Body into b.Bytes(), which copies nothing after RDMA. Until that Body is closed,
+// other GETs with b use HTTP alone.
 func WithDestination(ctx context.Context, b *Buffer) context.Context {
 	return context.WithValue(ctx, destinationKey{}, b)
 }
 
-// A Transport is an http.RoundTripper that offers a token with each GET and PUT whose context has a buffer for it; see WithDestination and WithSource.
-// Unless ReplyHeader confirms the transfer, the data goes as an ordinary body, in a second request if need be.
-// When RoundTrip returns, the server no longer uses the buffer for that request.
+// A Transport is an http.RoundTripper that offers a token with each request whose context comes from WithDestination or
+// WithSource. Unless the server confirms the transfer in ReplyHeader, the data goes as an ordinary body, in a second
+// request if need be. When RoundTrip returns, the server no longer uses the buffer for that request.
+//
+// A PUT with a token keeps its checksum headers, but X-Amz-Content-Sha256 becomes UNSIGNED-PAYLOAD. A server that
+// ignores tokens stores an empty object, which the second request replaces. Readers can see the empty object in
+// between, and it stays if the second request fails.
 type Transport struct {
 	_ struct{}
 
@@ -60,16 +72,20 @@ func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	}
 	o := offer{base: base, request: r, buffer: buffer, token: buffer.Token()}
 	switch size := int64(o.token.Remote.Len); {
+	case buffer.from == buffer.to: // there is no data to move
+		return base.RoundTrip(r)
 	case size == 0:
+		return o.fallBack(cmp.Or(buffer.region.client.Fallback(), uverbs.ErrClosed))
 	case r.Method != http.MethodPut && (r.Body == nil || r.Body == http.NoBody):
 		return o.get()
 	case r.Method == http.MethodPut && r.ContentLength == size && mayReplaceBody(r.Header):
 		return o.put()
 	}
-	return base.RoundTrip(r)
+	return o.fallBack(errIneligible)
 }
 
-// isForObjectData tells such a request from one for a listing, a location, tags or the like.
+// isForObjectData reports whether a query asks for an object's data, and not for a listing, a location, tags or the
+// like.
 func isForObjectData(query url.Values) bool {
 	for name := range query {
 		name = strings.ToLower(name)
@@ -80,8 +96,8 @@ func isForObjectData(query url.Values) bool {
 	return true
 }
 
-// mayReplaceBody leaves out a body in signed chunks, which is not the data itself, and a conditional
-// PUT, whose second try would be refused after a server that ignores tokens had stored an empty object.
+// mayReplaceBody reports whether a token may stand for a PUT's body. A body in signed chunks is more than the data. A
+// conditional PUT would be refused on its second try, after a server that ignores tokens had stored an empty object.
 func mayReplaceBody(header http.Header) bool {
 	return !strings.HasPrefix(header.Get(payloadHashHeader), "STREAMING-") && header.Get("If-Match") == "" && header.Get("If-None-Match") == ""
 }
@@ -94,7 +110,29 @@ type offer struct {
 	token   Token
 }
 
-// send sends the request with the token and without a body. If nothing says that the server is done with the buffer, it revokes the key.
+func (o *offer) meter() *meter { return &o.buffer.region.client.meter }
+
+// fallBack sends the request as it is, without the token.
+func (o *offer) fallBack(reason error) (*http.Response, error) {
+	o.meter().addFallback(reason)
+	return o.base.RoundTrip(o.request)
+}
+
+// whyNotRDMA classifies a response that does not confirm the transfer that was offered.
+func whyNotRDMA(response *http.Response) error {
+	switch reply := response.Header.Get(ReplyHeader); {
+	case reply == declined:
+		return errDeclined
+	case response.StatusCode >= http.StatusMultipleChoices:
+		return errErrorStatus
+	case reply == "":
+		return errIgnored
+	}
+	return errBadReply
+}
+
+// send sends the request with the token and without a body. Unless the server itself answers, it may still be using the
+// buffer, so send then revokes the key.
 func (o *offer) send() (*http.Response, error) {
 	r := o.request.Clone(o.request.Context())
 	r.Body, r.GetBody, r.ContentLength, r.TransferEncoding = nil, nil, 0, nil
@@ -111,6 +149,7 @@ func (o *offer) send() (*http.Response, error) {
 	response, err := o.base.RoundTrip(r)
 	switch {
 	case err != nil:
+		o.meter().addError(err)
 		return nil, errors.Join(err, o.buffer.region.revoke(o.token.Remote.Key))
 	case response.StatusCode > http.StatusNotImplemented: // a gateway may have given up on a server that goes on
 		if err := o.buffer.region.revoke(o.token.Remote.Key); err != nil {
@@ -130,25 +169,32 @@ func (o *offer) get() (*http.Response, error) {
 		}
 		o.request.Header.Set("Accept-Encoding", "identity")
 	}
-	if !o.buffer.receiving.CompareAndSwap(false, true) {
-		return o.base.RoundTrip(o.request)
+	busy := o.buffer.receiving.Swap(true)
+	if busy {
+		return o.fallBack(errBufferBusy)
 	}
 	response, err := o.send()
 	if err == nil && confirmed(response) {
 		if size, ok := o.transferred(response); ok {
 			discard(response)
 			response.Body = &received{bytes.NewReader(o.buffer.Bytes()[:size]), sync.OnceFunc(func() { o.buffer.receiving.Store(false) })}
+			o.meter().add(counts{Gets: 1, BytesReceived: size, ZeroCopyBytes: size})
 			response.ContentLength = int64(size)
 			response.Header.Set("Content-Length", strconv.FormatUint(size, 10))
 			return response, nil
 		}
 	}
 	o.buffer.receiving.Store(false)
-	if err != nil || answersWithoutRDMA(response) {
-		return response, err
+	switch {
+	case err != nil:
+		return nil, err
+	case !answersWithoutRDMA(response):
+		discard(response)
+		return o.fallBack(whyNotRDMA(response))
+	case response.StatusCode < http.StatusMultipleChoices: // other responses have no object in their body
+		o.meter().addFallback(whyNotRDMA(response))
 	}
-	discard(response)
-	return o.base.RoundTrip(o.request)
+	return response, nil
 }
 
 // transferred returns the count of a confirmed GET, and whether that fits the buffer and the range.
@@ -177,8 +223,9 @@ func (o *offer) put() (*http.Response, error) {
 		count := response.Header.Get(BytesHeader) // the protocol's draft leaves it out
 		if !confirmed(response) || count != "" && count != strconv.FormatUint(o.token.Remote.Len, 10) {
 			discard(response)
-			return o.base.RoundTrip(o.request)
+			return o.fallBack(whyNotRDMA(response))
 		}
+		o.meter().add(counts{Puts: 1, BytesSent: o.token.Remote.Len, ZeroCopyBytes: o.token.Remote.Len})
 	}
 	if o.request.Body != nil {
 		_ = o.request.Body.Close() // a RoundTripper must, and has no use for the result

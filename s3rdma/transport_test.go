@@ -55,7 +55,7 @@ func TestTransportMovesTheDataWhateverTheServerDoes(t *testing.T) {
 	}{
 		"RDMA":              {r.server.Handler(r.store), r.client, true},
 		"client without DC": {r.server.Handler(r.store), newClient(t, s3rdma.Config{Device: noDC}), false},
-		"wrong DC key":      {r.server.Handler(r.store), newClient(t, s3rdma.Config{Device: r.nodes[1].Device, Key: 1}), false},
+		"wrong DC key":      {r.server.Handler(r.store), newClient(t, s3rdma.Config{Device: r.nodes[1].Device, DCKey: 1}), false},
 		"server without DC": {newServer(t, s3rdma.Config{Device: noDC}).Handler(r.store), r.client, false},
 		"token ignored":     {r.store, r.client, false},
 		"token refused":     {answering(http.StatusBadRequest, "", ""), r.client, false},

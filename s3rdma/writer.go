@@ -11,14 +11,15 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// Writer returns a writer that fills the buffer that token names from its start, for servers that do not use Handler.
-// The data has arrived only if Close returns nil. Writing past the buffer's end fails with a *uverbs.LimitError.
-// ctx governs all the writer's calls, and it must be closed.
+// Writer returns a writer that fills the buffer that token names, from its start. It is for servers that do not use
+// Handler. The caller must close it, and the data has arrived only if Close returns nil. Writing past the buffer's end
+// fails with a *uverbs.LimitError. The writer's calls fail once ctx has ended.
 func (s *Server) Writer(ctx context.Context, token Token) (io.WriteCloser, error) {
 	w, err := s.newWriter(ctx, token)
 	if err != nil {
 		return nil, err
 	}
+	w.standalone = true
 	return w, nil
 }
 
@@ -38,7 +39,7 @@ func (w *writer) room() uint64 { return w.rest.Len - uint64(w.filled) }
 
 func (w *writer) overflow(more int) error {
 	need := w.size - w.room() + uint64(more)
-	return w.fail(fault.Exceeded("Len", need, w.size, "the data has at least %d bytes, and there is room for %d", need, w.size))
+	return w.fail(fault.ExceededAs(errTooLarge, "Len", need, w.size, "the data has at least %d bytes, and there is room for %d", need, w.size))
 }
 
 func (w *writer) Write(p []byte) (n int, err error) {
@@ -66,6 +67,7 @@ func (w *writer) take(p []byte) (int, error) {
 		if err := w.flush(); err != nil {
 			return 0, err
 		}
+		w.direct += uint64(len(p))
 		return len(p), w.move(local)
 	}
 	if err := w.account.CheckCopyable(p); err != nil {
