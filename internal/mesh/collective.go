@@ -11,23 +11,27 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// A collective is a team's barrier or gather that is under way. All members make the same calls
-// in the same order. One that is cancelled stays under way, and the next call resumes it.
+// A collective is the state of a team's Barrier, Gather or Relay that is under way. All members make the same calls
+// in the same order. A call that is canceled leaves its collective under way, and the next call resumes it.
 type collective struct {
-	team   *Team
-	busy   bool
-	broken error
+	team     *Team
+	busy     bool  // whether a call is running it
+	offering bool  // whether a Gather or Relay has begun to send
+	broken   error // why it can never finish
 
-	distance int // of the barrier's round whose token is sent, or 0
-	offering bool
-	offer    []byte // what the gather has sent
-	founding *Team  // what the gather is to make
+	distance int    // between the members who talk in the current round, or 0 outside the rounds
+	offer    []byte // what this member contributes, which a repeated call must match
+	founding *Team  // the team that a Found is to make
+	relay    *relay
 }
+
+// begun reports whether the other members may have heard from this one, and so count on it to finish.
+func (c *collective) begun() bool { return c.distance != 0 || c.offering }
 
 // abandon forgets a collective that has lost a member, and so can never be resumed. mu is held.
 func (c *collective) abandon() {
 	if c.busy {
-		return // the call does it when it ends
+		return // takeTurn abandons it when the running call ends
 	}
 	if c.founding != nil {
 		c.founding.release()
@@ -44,11 +48,23 @@ func (m *Mesh) underWay(channel Channel) int {
 }
 
 func (m *Mesh) endCollective(channel Channel) {
-	if i := m.underWay(channel); i >= 0 {
-		last := len(m.collectives) - 1
-		m.collectives[i] = m.collectives[last]
-		m.collectives[last], m.collectives = nil, m.collectives[:last]
+	i := m.underWay(channel)
+	if i < 0 {
+		return
 	}
+	r, last := m.collectives[i].relay, len(m.collectives)-1
+	m.collectives[i] = m.collectives[last]
+	m.collectives[last], m.collectives = nil, m.collectives[:last]
+	if r != nil {
+		r.releaseFounding()
+	}
+}
+
+// openChannel returns a new channel of this member's own.
+func (m *Mesh) openChannel() Channel {
+	m.lastChannel += 2
+	m.ownChannels[m.lastChannel] = true
+	return m.lastChannel
 }
 
 func (t *Team) busy() bool {
@@ -96,7 +112,7 @@ func (t *Team) takeTurn(ctx context.Context, run func(*collective) error) error 
 	}
 	c.busy = false
 	switch {
-	case c.distance == 0 && !c.offering:
+	case !c.begun():
 		m.endCollective(t.channel)
 	case t.err() != nil:
 		c.abandon()
@@ -107,7 +123,7 @@ func (t *Team) takeTurn(ctx context.Context, run func(*collective) error) error 
 
 var errUnfinished = fault.Invalid("an earlier collective call of these members was cancelled, and the others count on it; repeat that call, with the same arguments")
 
-// Barrier is that of the team "barrier" of all members.
+// Barrier returns once every member of the group has called it. It uses the team named "barrier".
 func (m *Mesh) Barrier(ctx context.Context) (err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -130,7 +146,8 @@ func (t *Team) barrier(ctx context.Context) error {
 	return t.inTurn(ctx, func(c *collective) error { return t.passTokens(ctx, c) })
 }
 
-// passTokens has each member send a token in round r to the one 2^r ranks after it, and wait for that of the one 2^r before.
+// passTokens runs a dissemination barrier. In round r, each member sends a token to the member 2^r places
+// after it, and waits for the token of the member 2^r places before it.
 func (t *Team) passTokens(ctx context.Context, c *collective) error {
 	if c.offering {
 		return errUnfinished
@@ -142,7 +159,7 @@ func (t *Team) passTokens(ctx context.Context, c *collective) error {
 			t.sendTo((t.self+distance)%n, frameMail, nil)
 		}
 		if err := t.awaitToken(ctx, t.peers[(t.self+n-distance)%n]); err != nil {
-			t.passOnDeparture(c, err)
+			t.passOnDeparture(c, 2*distance, err)
 			return err
 		}
 	}
@@ -150,14 +167,15 @@ func (t *Team) passTokens(ctx context.Context, c *collective) error {
 	return nil
 }
 
-// passOnDeparture tells those who wait for the later rounds. Leaving is no failure, so nobody else will.
-func (t *Team) passOnDeparture(c *collective, err error) {
+// passOnDeparture tells this member's neighbors, from a distance upward, if err says that a member has left. They would
+// otherwise wait for this member forever, because leaving is no failure and so does not end their waits.
+func (t *Team) passOnDeparture(c *collective, distance int, err error) {
 	gone, is := errors.AsType[*MemberError](err)
 	if !is || !errors.Is(err, ErrLeft) {
 		return
 	}
 	c.broken = err
-	for distance := 2 * c.distance; distance < len(t.peers); distance *= 2 {
+	for ; distance < len(t.peers); distance *= 2 {
 		t.sendTo((t.self+distance)%len(t.peers), frameMail, appendRank(nil, gone.Rank))
 	}
 }
@@ -178,7 +196,8 @@ func (t *Team) awaitToken(ctx context.Context, from *peer) error {
 	return nil
 }
 
-// Gather gives every member the bytes of all, at most MaxMail each, in the order of Ranks.
+// Gather returns the bytes of every member, at most MaxMail each, in the order of Ranks. Each member
+// sends its bytes straight to all the others. Relay needs fewer messages, but not every release has it.
 func (t *Team) Gather(ctx context.Context, mine []byte) (all [][]byte, err error) {
 	if len(mine) > MaxMail {
 		return nil, fault.Exceeded("bytes", len(mine), MaxMail, "%d bytes are more than the %d that members can gather", len(mine), MaxMail)
@@ -219,7 +238,7 @@ func (t *Team) gather(ctx context.Context, c *collective, mine []byte) ([][]byte
 }
 
 // Found is a Gather of a few bytes that also makes a new team of the same members, for an object such
-// as a heap. Each member picks the channel on which it receives, so nothing is left after Release.
+// as a heap. Each member picks the channel on which it receives, and so can drop mail that comes after Release.
 // A team that founds others makes no other collective calls.
 func (t *Team) Found(ctx context.Context, terms []byte) (founded *Team, all [][]byte, err error) {
 	m := t.mesh
@@ -230,8 +249,7 @@ func (t *Team) Found(ctx context.Context, terms []byte) (founded *Team, all [][]
 	}
 	err = t.takeTurn(ctx, func(c *collective) (err error) {
 		if c.founding == nil {
-			m.lastChannel += 2
-			c.founding, m.ownChannels[m.lastChannel] = &Team{mesh: m, peers: t.peers, self: t.self, channel: m.lastChannel}, true
+			c.founding = &Team{mesh: m, peers: t.peers, self: t.self, channel: m.openChannel()}
 		}
 		founded = c.founding
 		all, err = t.gather(ctx, c, append(binary.BigEndian.AppendUint64(nil, uint64(founded.channel)), terms...))
