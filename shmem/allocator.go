@@ -48,7 +48,7 @@ func (a *allocator) alloc(size int) (offset int, serial uint64, err error) {
 	return 0, 0, fault.Explain(ErrFull, "the heap's largest free range has %d bytes; free some blocks, or make a larger heap", largest)
 }
 
-// free returns the range that was released.
+// free releases an allocation, and returns its range.
 func (a *allocator) free(offset int, serial uint64) (extent, error) {
 	freed, isLive := a.live[serial]
 	if !isLive || freed.start != offset {

@@ -47,9 +47,12 @@ func TestAllocatorNeverOverlapsAndGivesAllBack(t *testing.T) {
 
 // Released programs speak these bytes: they must never change.
 func TestGoldenCall(t *testing.T) {
-	got := call{kind: callReduce, block: Block{offset: 64, size: 16}, argument: 0x080203}.bytes()
-	if want := "0104" + "0000000000000040" + "0000000000000010" + "0000000000080203"; hex.EncodeToString(got) != want || len(got) != callSize {
+	got := callOn(callAllReduce, Block{offset: 64, size: 16}, 0x080203).version1()
+	if want := "0104" + "0000000000000040" + "0000000000000010" + "0000000000080203"; hex.EncodeToString(got) != want || len(got) != version1CallSize {
 		t.Errorf("got %x, want %s", got, want)
+	}
+	if got := hex.EncodeToString(callOn(callReduceScatter, Block{offset: 64, size: 300}, 0x080203).version2()); got != "0205"+"40"+"ac02"+"838420" {
+		t.Errorf("version 2 is %s", got)
 	}
 	if classes := []uint64{numberClass[uint8](), numberClass[int64](), numberClass[float32]()}; !slices.Equal(classes, []uint64{0, 1, 2}) {
 		t.Errorf("the classes of numbers are %v", classes)

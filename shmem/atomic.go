@@ -17,7 +17,7 @@ import (
 func (l *lane) atomic(ctx context.Context, op work.Op, rank int, word Block, operand, compare uint64) (uint64, error) {
 	l.inUse.RLock()
 	defer l.inUse.RUnlock()
-	if err := l.heap.checkWord(word); err != nil {
+	if err := l.team.checkWord(word); err != nil {
 		return 0, err
 	}
 	to, remote, err := l.target(rank, word, wordSize)
@@ -31,7 +31,7 @@ func (l *lane) atomic(ctx context.Context, op work.Op, rank int, word Block, ope
 	return old, nil
 }
 
-// update builds the atomics that devices lack from compare-swap, whose failure supplies the next guess.
+// update implements the atomics that devices lack, by repeating a compare-swap. A failed attempt returns the value for the next to expect.
 func (l *lane) update(ctx context.Context, rank int, word Block, change func(old uint64) uint64) (uint64, error) {
 	for guess := uint64(0); ; {
 		old, err := l.atomic(ctx, work.OpCompareSwap, rank, word, change(guess), guess)
@@ -92,11 +92,12 @@ func (h *Heap) Xor(ctx context.Context, rank int, word Block, mask uint64) (old 
 	return old, wrap(err, "atomic xor", rank)
 }
 
-// WaitUntil waits until this member's word satisfies done, and returns that value. A write
-// raises no event, so it looks again and again: at once for 50 µs, and then after pauses that grow to 1 ms.
+// WaitUntil waits until this member's word satisfies done, and returns that value. A remote write
+// raises no event, so WaitUntil polls: without a pause for 50 µs, and then with pauses that grow to 1 ms.
+// It fails if a member of the team fails, or once all the others have left the group.
 func (h *Heap) WaitUntil(ctx context.Context, word Block, done func(value uint64) bool) (uint64, error) {
 	const longestPause = time.Millisecond
-	if err := h.heap.checkWord(word); err != nil {
+	if err := h.team.checkWord(word); err != nil {
 		return 0, fmt.Errorf("wait for a word: %w", err)
 	}
 	watched := &View[uint64](word)[0]
@@ -106,7 +107,7 @@ func (h *Heap) WaitUntil(ctx context.Context, word Block, done func(value uint64
 		pause time.Duration
 	)
 	for {
-		// The last look comes after the error, since a member may write and then leave.
+		// The word is read once more after an error, since a member may write it and then leave.
 		if value := atomic.LoadUint64(watched); done(value) {
 			return value, nil
 		} else if err != nil {
@@ -115,7 +116,8 @@ func (h *Heap) WaitUntil(ctx context.Context, word Block, done func(value uint64
 		if pause == 0 && pace.Again(spin.Default) {
 			continue
 		}
-		if err = cmp.Or(h.heap.checkWord(word), h.heap.deserted(), ctx.Err()); err == nil {
+		err = cmp.Or(h.team.checkWord(word), h.team.deserted(), ctx.Err())
+		if err == nil {
 			pause = min(max(pause*5/4, spin.Default/4), longestPause)
 			time.Sleep(pause)
 		}
@@ -123,16 +125,16 @@ func (h *Heap) WaitUntil(ctx context.Context, word Block, done func(value uint64
 }
 
 // deserted returns an error if a member has failed, or if all the others have left.
-func (h *heap) deserted() error {
+func (t *team) deserted() error {
 	var left error
-	present := slices.ContainsFunc(h.team.Ranks(), func(rank int) bool {
-		if rank == h.rank {
+	present := slices.ContainsFunc(t.groupRanks, func(rank int) bool {
+		if rank == t.groupRanks[t.self] {
 			return false
 		}
-		left = h.team.Gone(rank)
+		left = t.mesh.Gone(rank)
 		return left == nil
 	})
-	if err := h.team.Err(); err != nil || present {
+	if err := t.mesh.Err(); err != nil || present {
 		return err
 	}
 	return left

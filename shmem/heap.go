@@ -1,14 +1,3 @@
-// Package shmem is a symmetric heap over a group, in the manner of OpenSHMEM. Every
-// member has a heap of the same size, and allocates the same blocks in it, so a [Block]
-// names a range of any member's memory: to put to, get from or change atomically, without
-// involving that member's program.
-//
-// New, Alloc, Free, Barrier, Broadcast and AllReduce are collective: all members call
-// them in the same order, with the same arguments. Every method is safe for concurrent use.
-//
-// A member that fails makes the others' calls return a *group.MemberError. Cancelling a
-// transfer of registered memory that the device has begun ends its lane, and so counts as a failure. Any other
-// transfer or atomic that has begun goes on as a non-blocking one, and its error matches [ErrMayComplete].
 package shmem
 
 import (
@@ -17,11 +6,12 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
-	"sync/atomic"
 
 	"github.com/pureverbs/pureverbs/group"
+	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/mesh"
@@ -29,42 +19,48 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A Heap is one member's part of a symmetric heap, seen through one lane.
+// A Heap is one member's handle on a symmetric heap. Each handle uses one lane, and belongs to one team, whose
+// members its ranks name and its collectives involve. The team of the handle from [New] has all the members.
+//
+// Every method is safe for concurrent use. The collectives of one team run one at a time, and those of different teams side by side.
 type Heap struct {
-	heap *heap
+	team *team
 	lane *lane
 }
 
-// heap is what the views through all lanes share.
+// heap is what all of a member's handles share.
 type heap struct {
-	rank    int
-	team    *mesh.Team
+	domain  *session.Domain
 	region  *uverbs.MR
-	views   []*Heap
-	closed  atomic.Bool
-	closing func() error
+	version byte  // of the protocol: the newest that all members speak
+	oldest  int   // the rank of a member that speaks no newer one
+	world   *team // of all members
+	// remotes has each member's region, by its rank in the group.
+	remotes   map[int]work.Remote
+	traffic   []traffic // by lane
+	allocator allocator // guarded by the world's turn
+	closing   func() error
 
-	turn      chan struct{} // held during a collective; it guards the rest
-	allocator allocator
-	broken    error
+	mu    sync.Mutex
+	teams map[*team]bool // those that are open, or nil once the heap is closed
+	// stranded buffers are those of reductions that ended early. Reads may still land in them until the heap is closed.
+	stranded []*bufpool.Buffer
 }
 
-// wireVersion starts everything that heaps say to each other.
-const wireVersion = 1
-
-// ErrMayComplete accompanies a context's error if only the wait for a transfer or an atomic was given up. Quiet waits for it.
+// ErrMayComplete accompanies a context's error if the device goes on with a transfer or an atomic after the call has returned. Quiet waits for it.
 var ErrMayComplete = session.ErrMayComplete
 
 var errClosed = fault.Explain(uverbs.ErrClosed, "the heap is closed")
 
-// New creates a heap of size bytes on each of the group's present members, and returns
-// its view through lane 0. The memory is locked, and any of those members can change all of it.
+// New creates a heap of size bytes on each of the group's present members, and returns a handle that uses
+// lane 0. It is a collective. The memory is locked, and any of those members can change all of it.
+// The members must have the same byte order.
 func New(ctx context.Context, g *group.Group, size int) (*Heap, error) {
 	h, err := newHeap(ctx, g, size)
 	if err != nil {
 		return nil, fmt.Errorf("create a symmetric heap of %d bytes: %w", size, err)
 	}
-	return h.views[0], nil
+	return h.world.handles[0], nil
 }
 
 func newHeap(ctx context.Context, g *group.Group, size int) (*heap, error) {
@@ -77,80 +73,101 @@ func newHeap(ctx context.Context, g *group.Group, size int) (*heap, error) {
 		return nil, err
 	}
 	// The size is agreed on before there is a region, so that a cancelled call can be repeated.
-	terms := binary.BigEndian.AppendUint64([]byte{wireVersion}, uint64(size))
-	team, offers, err := founders.Found(ctx, terms)
+	terms := binary.BigEndian.AppendUint64([]byte{firstVersion}, uint64(size))
+	everyone, offers, err := founders.Found(ctx, append(terms, newestVersion))
 	if err != nil {
 		return nil, err
 	}
-	if err := sameCall(team, offers, len(terms)); err != nil {
-		team.Release()
+	ranks := everyone.Ranks()
+	if err := compareOffers(ranks, offers, len(terms)); err != nil {
+		everyone.Release()
 		return nil, err
 	}
-	h := &heap{rank: m.Rank(), team: team, turn: make(chan struct{}, 1), allocator: newAllocator(size)}
+	h := &heap{domain: m.Domain(), version: newestVersion, traffic: make([]traffic, m.Lanes()), allocator: newAllocator(size)}
+	for i, offer := range offers {
+		if len(offer) == len(terms) || offer[len(terms)] < newestVersion {
+			h.version, h.oldest = firstVersion, ranks[i]
+		}
+	}
 	h.closing = sync.OnceValue(h.close)
-	remotes, err := h.exchangeRegions(ctx, m.Domain().PD(), size)
-	if err != nil {
+	if err := h.exchangeRegions(ctx, everyone, size); err != nil {
+		everyone.Release()
 		return nil, errors.Join(err, h.closing())
 	}
-	for number := range m.Lanes() {
-		h.views = append(h.views, &Heap{heap: h, lane: newLane(h, number, remotes)})
-	}
+	h.world = h.newTeam(everyone, ranks, ranks, slices.Index(ranks, m.Rank()))
+	h.teams = map[*team]bool{h.world: true}
 	return h, nil
 }
 
-// exchangeRegions takes part even if this member has no memory, so that the others learn of it.
-func (h *heap) exchangeRegions(ctx context.Context, pd *uverbs.PD, size int) ([]work.Remote, error) {
+// exchangeRegions allocates this member's memory, and learns where that of the others is.
+// It takes part even if the allocation fails, so that the others fail too.
+func (h *heap) exchangeRegions(ctx context.Context, everyone *mesh.Team, size int) error {
 	var mine []byte
-	region, allocErr := pd.Alloc(size, uverbs.RemoteRead|uverbs.RemoteWrite|uverbs.RemoteAtomic)
+	region, allocErr := h.domain.PD().Alloc(size, uverbs.RemoteRead|uverbs.RemoteWrite|uverbs.RemoteAtomic)
 	if allocErr == nil {
 		h.region = region
 		mine, _ = region.Remote().MarshalBinary() // which never fails
 	}
-	offers, err := h.team.Gather(ctx, mine)
+	offers, err := everyone.Gather(ctx, mine)
 	if err := cmp.Or(allocErr, err); err != nil {
-		return nil, err
+		return err
 	}
-	remotes := make([]work.Remote, len(offers))
-	for i, rank := range h.team.Ranks() {
+	h.remotes = make(map[int]work.Remote, len(offers))
+	for i, rank := range everyone.Ranks() {
 		if len(offers[i]) == 0 {
-			return nil, &group.MemberError{Rank: rank, Err: errors.New("it could not allocate its heap; see its own error")}
+			return &group.MemberError{Rank: rank, Err: errors.New("it could not allocate its heap; see its own error")}
 		}
-		if remotes[i].UnmarshalBinary(offers[i]) != nil || remotes[i].Len != uint64(size) {
-			return nil, h.team.Expel(rank, mesh.Violation("it offers no region of %d bytes", size))
+		var remote work.Remote
+		err := remote.UnmarshalBinary(offers[i])
+		if err != nil || remote.Len != uint64(size) {
+			return everyone.Expel(rank, mesh.Violation("it offers no region of %d bytes", size))
 		}
+		h.remotes[rank] = remote
 	}
-	return remotes, nil
+	return nil
 }
 
-// Rank returns this member's rank.
-func (h *Heap) Rank() int { return h.heap.rank }
-
-// Members returns the ranks that share the heap, in ascending order.
-func (h *Heap) Members() []int { return slices.Clone(h.heap.team.Ranks()) }
-
-// Lane returns the view of the same heap whose transfers, atomics, Fence and Quiet use
-// the given lane, modulo the group's number of lanes. Lanes do not wait for each other.
+// Lane returns the handle, of the same heap and team, whose transfers, atomics, Fence and Quiet use the
+// given lane, modulo the group's number of lanes. Lanes do not wait for each other, so each busy goroutine can have its own.
 func (h *Heap) Lane(number int) *Heap {
-	views := h.heap.views
-	return views[(number%len(views)+len(views))%len(views)]
+	handles := h.team.handles
+	return handles[(number%len(handles)+len(handles))%len(handles)]
 }
 
-// Close closes the heap, on all lanes. It ends this member's waits, lets its transfers finish,
-// and withdraws its memory, which stays readable here. It is not collective: call Barrier
-// first, since a transfer to a closed heap fails the group. It returns the error of a
-// non-blocking transfer that no Quiet or collective has reported.
-func (h *Heap) Close() error { return h.heap.closing() }
-
-func (h *heap) close() error {
-	h.closed.Store(true)
-	h.team.EndWaits(errClosed) // transfers are left to finish, since cancelling one could fail the group
-	h.turn <- struct{}{}
-	defer func() { <-h.turn }()
-	var err error
-	for _, view := range h.views {
-		err = cmp.Or(err, view.lane.finish())
+// Close closes the heap, with all its lanes and teams. It ends this member's waits, lets its transfers finish,
+// and takes away the others' access to its memory, which this member can still read. Close is not
+// a collective: call Barrier first, since a transfer to a closed heap fails the group. It returns
+// the error of a non-blocking transfer that no Quiet or collective has reported.
+//
+// On a handle that came from a split, Close closes only that team, and returns nil. The teams that were split
+// from it stay open, and the transfers that were started through it go on.
+func (h *Heap) Close() error {
+	t := h.team
+	if t == t.heap.world {
+		return t.heap.closing()
 	}
-	h.team.Release()
+	t.interrupt(errTeamClosed)
+	t.release()
+	return nil
+}
+
+func (h *heap) close() (err error) {
+	h.mu.Lock()
+	teams := slices.Collect(maps.Keys(h.teams))
+	h.teams = nil
+	h.mu.Unlock()
+	for _, t := range teams {
+		t.interrupt(errClosed)
+	}
+	for _, t := range teams {
+		t.release()
+	}
+	for i := range h.traffic {
+		err = cmp.Or(err, h.traffic[i].finish())
+	}
+	for _, buffer := range h.stranded {
+		buffer.Release()
+	}
 	if h.region != nil {
 		err = errors.Join(err, h.region.Close())
 	}

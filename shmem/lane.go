@@ -12,48 +12,65 @@ import (
 	"github.com/pureverbs/pureverbs/internal/engine/sendq"
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/mesh"
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A lane is one connection to each member. Lanes share no lock.
+// A lane is a team's view of one connection to each member.
 type lane struct {
-	heap  *heap
-	paths []path // by ascending rank
-	// inUse is read-locked by a call that hands requests to the device. One whose
-	// memory Close had withdrawn would fail its lane, and with it the group.
+	*traffic
+	team      *team
+	paths     []path // by ascending rank
+	firstRank int
+}
+
+// traffic tracks the transfers of one lane, for all teams. Different lanes share no lock.
+type traffic struct {
+	// inUse is read-locked by a call that hands requests to the device, and keeps Close from deregistering
+	// the heap meanwhile. A request for deregistered memory would fail its lane, and with it the group.
 	inUse sync.RWMutex
 
 	mu       sync.Mutex
-	unquiet  []*path // those with a transfer that no Quiet has seen end
-	err      error
-	reported bool // whether a call has returned err
+	unquiet  []*path // those with a transfer whose end no Quiet has seen
+	err      error   // the first failure of a non-blocking transfer
+	reported bool    // whether a call has returned err
 
 	_ cpu.CacheLinePad
 }
 
-// A path is a lane's way to one member's heap.
+// A path is a lane's connection to one member, with the address and key of that member's heap.
 type path struct {
-	rank   int
+	rank   int // in the team
 	conn   *session.Conn
 	remote work.Remote
-	// last is the ticket of the newest non-blocking transfer, or 0 if the path is quiet. The lane's lock guards it.
+	// last is the ticket of the newest non-blocking transfer, or 0 if the path is quiet. traffic.mu guards it.
 	last sendq.Ticket
+
+	team      *mesh.Team
+	groupRank int
 }
 
-func newLane(h *heap, number int, remotes []work.Remote) *lane {
-	l := &lane{heap: h}
-	for i, rank := range h.team.Ranks() {
-		l.paths = append(l.paths, path{rank: rank, conn: h.team.Lane(rank, number), remote: remotes[i]})
+// blame returns the failure of a member, if that is what caused err, and otherwise err.
+func (p *path) blame(err error) error { return p.team.Blame(p.groupRank, err) }
+
+func newLane(t *team, number int) *lane {
+	l := &lane{traffic: &t.heap.traffic[number], team: t}
+	for i, groupRank := range t.groupRanks {
+		l.firstRank = t.ranks[0]
+		l.paths = append(l.paths, path{
+			rank: t.ranks[i], conn: t.mesh.Lane(groupRank, number), remote: t.heap.remotes[groupRank], team: t.mesh, groupRank: groupRank,
+		})
 	}
 	return l
 }
 
-// target returns the way to a member, and the first length bytes of its block.
+// target returns the path to a member, and the remote range of the first length bytes of its block.
 func (l *lane) target(rank int, b Block, length int) (*path, work.Remote, error) {
-	index := rank - l.paths[0].rank // unless the ranks have gaps
-	if !l.heap.holds(b) || length > b.size || uint(index) >= uint(len(l.paths)) || l.paths[index].rank != rank {
+	index := rank - l.firstRank // unless the ranks have gaps
+	if !l.team.holds(b) || length > b.size || uint(index) >= uint(len(l.paths)) || l.paths[index].rank != rank {
 		var err error
-		if index, err = l.search(rank, b, length); err != nil {
+		index, err = l.search(rank, b, length)
+		if err != nil {
 			return nil, work.Remote{}, err
 		}
 	}
@@ -61,13 +78,14 @@ func (l *lane) target(rank int, b Block, length int) (*path, work.Remote, error)
 	return to, work.Remote{Addr: to.remote.Addr + uint64(b.offset), Len: uint64(length), Key: to.remote.Key}, nil
 }
 
+// search is the slow path of target, which also explains what is wrong with a call.
 func (l *lane) search(rank int, b Block, length int) (index int, err error) {
 	index, isMember := slices.BinarySearchFunc(l.paths, rank, func(p path, rank int) int { return cmp.Compare(p.rank, rank) })
-	err = l.heap.checkBlock(b)
+	err = l.team.checkBlock(b)
 	switch {
 	case err != nil:
 	case !isMember:
-		err = fault.Invalid("that is not one of the heap's members")
+		err = fault.Invalid("that is not one of the %s's members", l.team.noun())
 	case length > b.size:
 		err = fault.Invalid("%d bytes do not fit the block of %d", length, b.size)
 	}
@@ -79,7 +97,8 @@ func (l *lane) transfer(ctx context.Context, op work.Op, rank int, b Block, p []
 	l.inUse.RLock()
 	to, remote, err := l.target(rank, b, len(p))
 	if err == nil {
-		if err = to.conn.Transfer(ctx, op, remote, p, 0); err != nil {
+		err = to.conn.Transfer(ctx, op, remote, p, 0)
+		if err != nil {
 			err = l.blame(to, err)
 		}
 	}
@@ -87,15 +106,15 @@ func (l *lane) transfer(ctx context.Context, op work.Op, rank int, b Block, p []
 	return err
 }
 
-// blame returns what to report for the error of a blocking call. One whose wait was given up has become a non-blocking one.
+// blame returns what to report for the error of a blocking call. If the request goes on after a canceled call, blame has Quiet wait for it.
 func (l *lane) blame(to *path, err error) error {
 	if errors.Is(err, session.ErrMayComplete) {
 		l.track(to, to.conn.Queue().Status().Staged)
 	}
-	return l.heap.team.Blame(to.rank, err)
+	return to.blame(err)
 }
 
-// start submits a transfer, and waits only for room and buffers.
+// start submits a non-blocking put or get. It waits only for slots in the send queue, and for buffers if p must be copied.
 func (l *lane) start(ctx context.Context, op work.Op, rank int, b Block, p []byte) error {
 	l.inUse.RLock()
 	to, remote, err := l.target(rank, b, len(p))
@@ -104,74 +123,85 @@ func (l *lane) start(ctx context.Context, op work.Op, rank int, b Block, p []byt
 		last, err = to.conn.StartTransfer(ctx, op, remote, p)
 		l.track(to, last)
 		if err != nil {
-			err = l.heap.team.Blame(rank, err)
+			err = to.blame(err)
 		}
 	}
 	l.inUse.RUnlock()
 	return err
 }
 
-func (l *lane) track(to *path, last sendq.Ticket) {
-	l.mu.Lock()
+// track has the next Quiet wait for a ticket.
+func (t *traffic) track(to *path, last sendq.Ticket) {
+	t.mu.Lock()
 	if to.last == 0 && last > 0 {
-		l.unquiet = append(l.unquiet, to)
+		t.unquiet = append(t.unquiet, to)
 	}
 	to.last = max(to.last, last)
-	l.mu.Unlock()
+	t.mu.Unlock()
 }
 
-// quiet does not wait for what other goroutines start meanwhile.
-func (l *lane) quiet(ctx context.Context) error {
+// quiet waits for the non-blocking transfers so far, but not for those that other goroutines start meanwhile.
+func (t *traffic) quiet(ctx context.Context) (err error) {
+	t.mu.Lock()
+	if len(t.unquiet) > 0 {
+		err = t.drain(ctx)
+	}
+	if err == nil {
+		err, t.reported = t.err, t.err != nil
+	}
+	t.mu.Unlock()
+	return err
+}
+
+// drain is the wait of quiet, and returns only ctx's error. mu is held.
+func (t *traffic) drain(ctx context.Context) error {
 	type mark struct {
 		*path
 		ticket sendq.Ticket
 	}
 	marks := make([]mark, 0, 16)
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for _, to := range l.unquiet {
+	for _, to := range t.unquiet {
 		marks = append(marks, mark{to, to.last})
 	}
-	var cancelled error
-	for i := 0; i < len(marks) && cancelled == nil; i++ {
-		cancelled = l.await(ctx, marks[i].path, marks[i].ticket)
+	var canceled error
+	for i := 0; i < len(marks) && canceled == nil; i++ {
+		canceled = t.await(ctx, marks[i].path, marks[i].ticket)
 	}
-	if cancelled != nil {
-		return cancelled
+	if canceled != nil {
+		return canceled
 	}
 	for _, m := range marks {
 		if m.last == m.ticket {
 			m.last = 0
 		}
 	}
-	l.unquiet = slices.DeleteFunc(l.unquiet, func(to *path) bool { return to.last == 0 })
-	l.reported = l.err != nil
-	return l.err
+	t.unquiet = slices.DeleteFunc(t.unquiet, func(to *path) bool { return to.last == 0 })
+	return nil
 }
 
-// await lets go of mu while it waits for a ticket. It keeps a failure for quiet, and returns only ctx's error.
-func (l *lane) await(ctx context.Context, to *path, ticket sendq.Ticket) error {
-	l.mu.Unlock()
+// await unlocks mu while it waits for a ticket. It stores a failure in t.err, and returns only ctx's error.
+func (t *traffic) await(ctx context.Context, to *path, ticket sendq.Ticket) error {
+	t.mu.Unlock()
 	pending, err := to.conn.Queue().Wait(ctx, sendq.Await(ticket))
 	if err != nil && pending.IsOver() {
-		err = wrap(l.heap.team.Blame(to.rank, err), "non-blocking transfer", to.rank)
+		err = wrap(to.blame(err), "non-blocking transfer", to.groupRank)
 	}
-	l.mu.Lock()
+	t.mu.Lock()
 	if !pending.IsOver() {
 		return err
 	}
-	l.err = cmp.Or(l.err, err)
+	t.err = cmp.Or(t.err, err)
 	return nil
 }
 
 // finish waits for every call and transfer, once the heap is closed. It returns a failure that no call has reported.
-func (l *lane) finish() error {
-	l.inUse.Lock()
-	defer l.inUse.Unlock()
-	l.mu.Lock()
-	reported := l.reported
-	l.mu.Unlock()
-	err := l.quiet(context.Background())
+func (t *traffic) finish() error {
+	t.inUse.Lock()
+	defer t.inUse.Unlock()
+	t.mu.Lock()
+	reported := t.reported
+	t.mu.Unlock()
+	err := t.quiet(context.Background())
 	if reported {
 		return nil
 	}

@@ -2,6 +2,7 @@ package shmem_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"github.com/pureverbs/pureverbs/group"
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/mesh"
+	"github.com/pureverbs/pureverbs/internal/sim"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/internal/test/testgroup"
@@ -25,14 +27,16 @@ type puppet struct {
 	ctx    context.Context
 	team   *mesh.Team
 	region *uverbs.MR
+	device *sim.Device
 }
 
 const puppetHeap = 4096
 
 // conversation is what both members gather in the calls of converse, with "region" for one that
-// is well formed. Released programs speak these bytes: they must never change.
+// is well formed. The puppet speaks as released programs do, so these bytes must never change. Released
+// programs ignore the last byte of the member's first offer, which is the newest version that it speaks.
 var conversation = []struct{ member, puppet string }{
-	{"01 0000000000001000", "01 0000000000001000"},
+	{"01 0000000000001000 02", "01 0000000000001000"},
 	{"region", "region"},
 	{"01 01 0000000000000000 0000000000000000 0000000000000004", "01 01 0000000000000000 0000000000000000 0000000000000004"},
 	{"01 03 0000000000000000 0000000000000004 0000000000000001", "01 03 0000000000000000 0000000000000004 0000000000000001 01020304"},
@@ -67,8 +71,9 @@ func newPuppet(t *testing.T) (*group.Group, *puppet) {
 	if testbed.Guest() {
 		t.Skip("it runs in process, on the host")
 	}
-	groups := testgroup.Join(t, testbed.InProcess(t, 2), group.Config{})
-	p := &puppet{ctx: testbed.Context(t)}
+	nodes := testbed.InProcess(t, 2)
+	groups := testgroup.Join(t, nodes, group.Config{})
+	p := &puppet{ctx: testbed.Context(t), device: nodes[1].System.(*sim.Device)}
 	var teamErr, regionErr error
 	p.team, teamErr = mesh.Of(groups[1]).Team("shmem", nil)
 	p.region, regionErr = groups[1].PD().Alloc(puppetHeap, uverbs.RemoteRead|uverbs.RemoteWrite)
@@ -172,6 +177,9 @@ func FuzzCollectives(f *testing.F) {
 		bad := int(badStep) % len(conversation)
 		due := p.due(bad)
 		offer := slices.Concat(due[:min(int(keep), len(due))], rest[:min(len(rest), 2000)])
+		if bad == 0 && len(offer) > len(due) {
+			offer[len(due)] = min(offer[len(due)], 1) // the puppet must not promise a version that it does not speak
+		}
 		ctx, cancel := context.WithCancel(p.ctx)
 		spoken := make(chan struct{})
 		defer func() { cancel(); <-spoken }()
@@ -208,4 +216,88 @@ func FuzzCollectives(f *testing.F) {
 			t.Fatalf("%x in step %d gives %v in step %d", offer, bad, err, steps)
 		}
 	})
+}
+
+// host is the member's side of joinInVersion2.
+func (p *puppet) host(g *group.Group) (*shmem.Heap, shmem.Block) {
+	heap := value(shmem.New(p.ctx, g, puppetHeap))
+	return heap, value(heap.Alloc(p.ctx, puppetHeap))
+}
+
+// joinInVersion2 makes a heap with the member, and allocates all of it.
+func (p *puppet) joinInVersion2(t *testing.T) {
+	_, termsErr := p.say(0, expect.Unhex("01 0000000000001000 02"))
+	_, regionErr := p.say(1, p.due(1))
+	expect.OK(t, errors.Join(termsErr, regionErr))
+	p.trade(t, "06 02 01 00 00 8020", "")
+}
+
+// trade checks the member's next mail, and answers it. An empty answer stands for the same bytes.
+func (p *puppet) trade(t *testing.T, want, answer string) {
+	t.Helper()
+	got, err := p.team.Receive(p.ctx, 0)
+	expect.OK(t, err)
+	expect.Hex(t, "the mail", got, want)
+	p.team.Send(0, expect.Unhex(cmp.Or(answer, want)))
+}
+
+// These bytes are version 2, and must never change.
+func TestGoldenConversationInVersion2(t *testing.T) {
+	g, p := newPuppet(t)
+	ended := make(chan error, 1)
+	var result []byte
+	go func() {
+		heap, block := p.host(g)
+		copy(block.Bytes(), []byte{1, 2, 3, 4})
+		at := block.Slice
+		err := errors.Join(
+			heap.Broadcast(p.ctx, 1, at(4, 6)),
+			shmem.AllReduce[int8](p.ctx, heap, at(6, 8), shmem.Max),
+			shmem.ReduceScatter[uint8](p.ctx, heap, at(8, 10), at(0, 4), shmem.Sum),
+			heap.AllGather(p.ctx, at(10, 12), at(0, 1)),
+			heap.AllToAll(p.ctx, at(12, 16), at(0, 4)),
+		)
+		_, collectErr := heap.Collect(p.ctx, at(16, 19), at(0, 1))
+		_, splitErr := heap.SplitStrided(p.ctx, 1, -1, 1)
+		_, _, gridErr := heap.Split2D(p.ctx, 2)
+		_, _, refusal := heap.Split2D(p.ctx, 0)
+		result = bytes.Clone(at(4, 19).Bytes())
+		ended <- errors.Join(err, collectErr, splitErr, gridErr, heap.Free(p.ctx, block), heap.Close())
+		ended <- refusal
+	}()
+	p.joinInVersion2(t)
+	p.trade(t, "05 02 03 04 02 01", "05 02 03 04 02 01 a1a2")
+	p.trade(t, "07 02 04 06 02 838204 0000", "07 02 04 06 02 838204 05ff")
+	p.trade(t, "07 02 05 00 04 808004 0304", "07 02 05 00 04 808004 1020")
+	p.trade(t, "05 02 06 0a 02 01 01", "05 02 06 0a 02 01 b1")
+	p.trade(t, "05 02 08 0c 04 04 0304", "05 02 08 0c 04 04 c1c2")
+	p.trade(t, "05 02 07 10 03 00 0000000000000001", "05 02 07 10 03 00 0000000000000002")
+	p.trade(t, "05 02 07 10 03 00 01", "05 02 07 10 03 00 d1d2")
+	p.trade(t, "0e 02 09 01 ffffffffffffffffff01 01 0000000000000000", "0e 02 09 01 ffffffffffffffffff01 01 0000000000000100")
+	p.trade(t, "05 02 0a 02 00 00 0000000000000004 0000000000000006", "05 02 0a 02 00 00 0000000000000102 0000000000000104")
+	p.trade(t, "05 02 00 00 00 00", "")
+	p.trade(t, "06 02 02 00 8020 01", "")
+	expect.OK(t, <-ended)
+	expect.Error(t, <-ended, uverbs.ErrInvalid, "width")
+	expect.Hex(t, "the results", result, "a1a2 0500 1122 01b1 0102c1c2 01d1d2")
+}
+
+func TestOlderMemberIsNamed(t *testing.T) {
+	g, p := newPuppet(t)
+	said := make(chan error, 1)
+	go func() {
+		var err error
+		for step := 0; step < 3 && err == nil; step++ {
+			_, err = p.say(step, p.due(step))
+		}
+		said <- err
+	}()
+	heap := value(shmem.New(p.ctx, g, puppetHeap))
+	defer heap.Close()
+	_, _, err := heap.Split2D(p.ctx, 1)
+	for _, err := range []error{err, heap.AllGather(p.ctx, shmem.Block{}, shmem.Block{})} {
+		expect.Error(t, err, uverbs.ErrUnsupported, "rank 1", "older release")
+	}
+	_, err = heap.Alloc(p.ctx, 4) // which shows that those calls have sent nothing
+	expect.OK(t, errors.Join(err, <-said))
 }

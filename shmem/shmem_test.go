@@ -58,9 +58,15 @@ func (m member) previous() int              { return (m.rank + m.size - 1) % m.s
 // run runs body on a member on each node, at once.
 func run(t *testing.T, nodes []*testbed.Node, lanes, heapSize int, body func(member)) {
 	t.Helper()
+	runIn(t, testgroup.Join(t, nodes, group.Config{Lanes: lanes}), heapSize, body)
+}
+
+// runIn is run for members that have joined a group already.
+func runIn(t *testing.T, groups []*group.Group, heapSize int, body func(member)) {
+	t.Helper()
 	ctx, cancel := context.WithCancel(testbed.Context(t))
 	defer cancel()
-	testgroup.Each(t, testgroup.Join(t, nodes, group.Config{Lanes: lanes}), func(g *group.Group) (err error) {
+	testgroup.Each(t, groups, func(g *group.Group) (err error) {
 		defer func() {
 			if thrown := recover(); thrown != nil {
 				err = thrown.(failure).err
@@ -68,7 +74,7 @@ func run(t *testing.T, nodes []*testbed.Node, lanes, heapSize int, body func(mem
 			}
 		}()
 		heap := value(shmem.New(ctx, g, heapSize))
-		body(member{Heap: heap, ctx: ctx, group: g, rank: g.Rank(), size: len(nodes)})
+		body(member{Heap: heap, ctx: ctx, group: g, rank: g.Rank(), size: len(g.Members())})
 		return heap.Close()
 	})
 }
@@ -244,6 +250,7 @@ func TestMistakesAreErrorsForAll(t *testing.T) {
 }
 
 func TestWaitersLearnOfAFailedMember(t *testing.T) {
+	t.Parallel() // it waits for the retries to run out
 	nodes := testbed.InProcess(t, 3)
 	run(t, nodes, 1, 1024, func(m member) {
 		word, arrived := m.alloc(8), m.alloc(8)

@@ -9,7 +9,7 @@ import (
 )
 
 // Put copies src to the start of a member's block, and returns when it is there. src
-// may be any memory; that of the heap, or of another region of the group's PD, goes without a copy.
+// may be any memory. It is copied on the way, unless it is in the heap or in another region of the group's PD.
 func (h *Heap) Put(ctx context.Context, rank int, dst Block, src []byte) error {
 	return wrap(h.lane.transfer(ctx, work.OpWrite, rank, dst, src), "put", rank)
 }
@@ -19,17 +19,19 @@ func (h *Heap) Get(ctx context.Context, rank int, src Block, dst []byte) error {
 	return wrap(h.lane.transfer(ctx, work.OpRead, rank, src, dst), "get", rank)
 }
 
-// StartPut is Put that waits only for room. src must not change until Quiet, even after an error.
+// StartPut begins a Put, and waits only until the send queue has a slot for it. The caller
+// must not change src until Quiet has returned, even after an error.
 func (h *Heap) StartPut(ctx context.Context, rank int, dst Block, src []byte) error {
 	return wrap(h.lane.start(ctx, work.OpWrite, rank, dst, src), "start a put", rank)
 }
 
-// StartGet is Get that waits only for room. dst belongs to the heap until Quiet, even after an error.
+// StartGet begins a Get, and waits only until the send queue has a slot for it. The caller
+// must not touch dst until Quiet has returned, even after an error.
 func (h *Heap) StartGet(ctx context.Context, rank int, src Block, dst []byte) error {
 	return wrap(h.lane.start(ctx, work.OpRead, rank, src, dst), "start a get", rank)
 }
 
-// Quiet waits for the transfers that were started on this lane before the call, and returns
+// Quiet waits for the transfers that were started on this lane before the call, by any team. It returns
 // the first error that any has had. If it returns ctx's error, they are still under way.
 func (h *Heap) Quiet(ctx context.Context) error {
 	if err := h.lane.quiet(ctx); err != nil {
@@ -39,8 +41,8 @@ func (h *Heap) Quiet(ctx context.Context) error {
 }
 
 // Fence orders all that was started on this lane before the call ahead of all that is started after it.
-// It waits as Quiet does, and returns the same errors. Nothing less orders puts on a fabric with
-// adaptive routing, where a later one can overtake.
+// It waits as Quiet does, and returns the same errors. Only waiting orders puts on a fabric with
+// adaptive routing, where a later put can overtake an earlier one.
 func (h *Heap) Fence(ctx context.Context) error {
 	if err := h.lane.quiet(ctx); err != nil {
 		return fmt.Errorf("fence: %w", err)
@@ -57,10 +59,10 @@ const (
 	SignalAdd
 )
 
-// PutSignal is Put followed by an atomic Set or Add of value on the member's word. Whoever
-// sees the word change, with WaitUntil for one, also sees the data.
+// PutSignal is Put followed by an atomic Set or Add of value on the member's word. A member
+// that sees the word change, for example with WaitUntil, also sees the data.
 func (h *Heap) PutSignal(ctx context.Context, rank int, dst Block, src []byte, word Block, signal Signal, value uint64) error {
-	err := h.heap.checkWord(word)
+	err := h.team.checkWord(word)
 	if err == nil && signal > SignalAdd {
 		err = fault.Invalid("signal %d is neither SignalSet nor SignalAdd", signal)
 	}

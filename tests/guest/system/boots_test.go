@@ -43,7 +43,7 @@ type boot struct {
 }
 
 var (
-	clusterRun     = packageFlags{"./tests/e2e/cluster": {"-timeout=15m"}}
+	clusterRun     = packageFlags{"./tests/e2e/cluster": {"-timeout=15m"}, "./shmem": {"-run=BetweenHosts"}}
 	transferSample = []string{"-run=Large|Scattered|Pages$|BothSides|Refused|FollowsTheData|ZeroConfig"}
 	efaRun         = packageFlags{"./tests/conformance": nil, "./tests/conformance/efa": nil, "./tests/e2e/efa": nil}
 	largeRegionRun = packageFlags{"./tests/faults": {"-run=4GiB", "-large-region"}}
@@ -61,7 +61,7 @@ const (
 	// ringTests are those that a variant of the model can affect most.
 	ringTests = "^Test(Operations|LargeTransfers|ScatterGather|Inline|Unsignaled|Fence|Drain|DCOperations|BadRemoteKey|CloseRacesWithPost|" +
 		"SameAsLibmlx5|BlueFlame|ErrorCompletions|TransfersAgainstC|AtomicsAgainstC)"
-	clusterSample = "^Test(BedHas|ManagementNames|CastAmong|FirstDevices|Names|Wildcard|ListenerOnOne|AutoStays|EveryQueuePair|VLAN|DoctorTakesNames|" +
+	clusterSample = "^Test(CollectivesBetween|BedHas|ManagementNames|CastAmong|FirstDevices|Names|Wildcard|ListenerOnOne|AutoStays|EveryQueuePair|VLAN|DoctorTakesNames|" +
 		"CommandRping|ReadsBesideSends|TransferStops|TransferOutlasts|TransferCommand)"
 )
 

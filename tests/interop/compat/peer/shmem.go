@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/pureverbs/pureverbs/shmem"
+	"github.com/pureverbs/pureverbs/uverbs"
 )
 
 // useHeap shows that all members lay out a heap alike, and agree on its collectives.
@@ -42,6 +43,44 @@ func (m member) useHeap(ctx context.Context) {
 	for i, sum := range mine {
 		equal("a sum", sum, int64(i<<m.size-i))
 	}
+	for _, count := range []int{1, 128, 129, 50_001} {
+		m.reduceInOrder(ctx, heap, count)
+	}
+	for root, size := range []int{1024, 1025, 1} {
+		copy(data.Bytes(), pattern(size, m.Rank(), 3))
+		check(heap.Broadcast(ctx, root, data.Slice(0, size)))
+		wantPattern(data.Bytes()[:size], size, root, 3)
+	}
+
+	// A mistake is an error for members of both builds, and leaves the heap usable.
+	_, err := heap.Alloc(ctx, 8+m.Rank())
+	wantError(err, uverbs.ErrInvalid)
+	for refuser := range 2 {
+		block := numbers
+		if m.Rank() == refuser {
+			block = shmem.Block{}
+		}
+		wantError(shmem.AllReduce[int64](ctx, heap, block, shmem.Sum), uverbs.ErrInvalid)
+	}
 	check(heap.Barrier(ctx))
 	check(heap.Close())
+}
+
+// reduceInOrder adds numbers whose sum depends on the order of the additions.
+func (m member) reduceInOrder(ctx context.Context, heap *shmem.Heap, count int) {
+	of := func(rank, i int) float64 { return 1 / float64(3*i+rank+1) }
+	block := must(heap.Alloc(ctx, 8*count))
+	mine := shmem.View[float64](block)
+	for i := range mine {
+		mine[i] = of(m.Rank(), i)
+	}
+	check(shmem.AllReduce[float64](ctx, heap, block, shmem.Sum))
+	for i, sum := range mine {
+		want := 0.0
+		for rank := range m.size {
+			want += of(rank, i)
+		}
+		equal("a sum", sum, want)
+	}
+	check(heap.Free(ctx, block))
 }
