@@ -32,3 +32,17 @@ func wrap(err error, format string, args ...any) error {
 	}
 	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), err)
 }
+
+// callError is wrap for the result of a public call, which it also counts.
+func (g *Group) callError(err error, format string, args ...any) error {
+	if err == nil {
+		return nil
+	}
+	g.mesh.CountError(err)
+	return wrap(err, format, args...)
+}
+
+func joinError(err error, format string, args ...any) error {
+	mesh.CountFailedJoin(err)
+	return wrap(err, format, args...)
+}

@@ -84,7 +84,7 @@ func (g *Group) NewMessageType(name string, handlers Handlers) (MessageType, err
 		err = fault.Invalid("the group has its %d types; tell further requests apart by their IDs", math.MaxUint8)
 	}
 	if err != nil {
-		return Ignored, wrap(err, "create message type %q", name)
+		return Ignored, g.callError(err, "create message type %q", name)
 	}
 	g.types = append(g.types, namedHandlers{name, handlers})
 	if len(g.types) == 1 {

@@ -67,7 +67,7 @@ var (
 // Connect makes a link to a member, which calls it too. A link to this member's own rank receives its own sends.
 func (g *Group) Connect(ctx context.Context, rank int, config LinkConfig) (*Link, error) {
 	l, err := g.connect(ctx, rank, config)
-	return l, wrap(err, "link to member %d", rank)
+	return l, g.callError(err, "link to member %d", rank)
 }
 
 func (g *Group) connect(ctx context.Context, rank int, config LinkConfig) (*Link, error) {
@@ -170,7 +170,7 @@ func (l *Link) Close() error {
 	l.group.mu.Lock()
 	l.closed = true
 	l.group.mu.Unlock()
-	err := l.conn.Close()
+	err := l.group.mesh.CloseConn(l.conn)
 	l.team.Notify(l.rank, []byte{linkClosed})
 	l.finish(errLinkClosed)
 	l.group.disown(l)
@@ -221,7 +221,7 @@ func (l *Link) connEnded(cause error) {
 		} else {
 			cause = cmp.Or(l.team.Err(), l.team.Gone(l.rank), cause)
 		}
-		_ = l.conn.Close() // it has ended, so this only forgets it
+		_ = g.mesh.CloseConn(l.conn) // it has ended, so this only forgets it
 		l.finish(cause)
 	})
 }

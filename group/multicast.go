@@ -72,7 +72,7 @@ var errMulticastClosed = fault.Explain(uverbs.ErrClosed, "the multicast is close
 // called yet, the same call goes on with it. Once they have begun to connect, it fails for all.
 func (g *Group) NewMulticast(ctx context.Context, config MulticastConfig) (*Multicast, error) {
 	m, err := g.newMulticast(ctx, config)
-	return m, wrap(err, "create a multicast")
+	return m, g.callError(err, "create a multicast")
 }
 
 func (g *Group) newMulticast(ctx context.Context, config MulticastConfig) (*Multicast, error) {
@@ -89,7 +89,8 @@ func (g *Group) newMulticast(ctx context.Context, config MulticastConfig) (*Mult
 		return nil, err
 	}
 	m := g.multicastOf(team, config)
-	if err = m.connect(ctx); err == nil {
+	err = m.connect(ctx)
+	if err == nil {
 		err = g.adopt(m)
 	}
 	if err != nil {
@@ -165,7 +166,7 @@ func (m *Multicast) Root() int { return m.config.Members[0] }
 
 // Send is for the root. It returns once every member has the whole message.
 func (m *Multicast) Send(ctx context.Context, message []byte) error {
-	return wrap(m.inTurn(ctx, true, func() error {
+	return m.group.callError(m.inTurn(ctx, true, func() error {
 		if len(message) > m.config.MaxMessage {
 			return fault.Invalid("MaxMessage is %d; split the message, or raise that for all members", m.config.MaxMessage)
 		}
@@ -185,7 +186,7 @@ func (m *Multicast) NextSize(ctx context.Context) (size int, err error) {
 		size, err = m.awaitMessage(ctx)
 		return err
 	})
-	return size, wrapRecv(err)
+	return size, m.recvError(err)
 }
 
 // Recv is NextSize that goes on to receive the message, into the start of buf, or into new
@@ -207,16 +208,16 @@ func (m *Multicast) Recv(ctx context.Context, buf []byte) (message []byte, err e
 		return m.relay(ctx, message)
 	})
 	if err != nil {
-		return nil, wrapRecv(err)
+		return nil, m.recvError(err)
 	}
 	return message, nil
 }
 
-func wrapRecv(err error) error {
+func (m *Multicast) recvError(err error) error {
 	if errors.Is(err, io.EOF) {
 		return io.EOF
 	}
-	return wrap(err, "receive a multicast")
+	return m.group.callError(err, "receive a multicast")
 }
 
 // inTurn runs one call at a time, with mu held.
@@ -275,7 +276,7 @@ func (m *Multicast) close() error {
 
 	m.turn <- struct{}{}
 	defer func() { <-m.turn }()
-	err := atOnce(m.conns(), (*session.Conn).Close)
+	err := atOnce(m.conns(), m.group.mesh.CloseConn)
 	m.team.Release()
 	err = errors.Join(err, m.copies.close())
 	m.group.disown(m)

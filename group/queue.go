@@ -3,7 +3,6 @@ package group
 import (
 	"cmp"
 	"errors"
-	"fmt"
 
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
@@ -34,7 +33,7 @@ func (q *Queue) post(what string, r *request, invalid error) error {
 		err = errQueueFull
 	}
 	if err != nil {
-		return fmt.Errorf("post a %s on the link to member %d: %w", what, q.link.rank, err)
+		return q.link.group.callError(err, "post a %s on the link to member %d", what, q.link.rank)
 	}
 	q.push(r)
 	return nil
@@ -79,6 +78,8 @@ func (c *queueCompleter) Received(result session.Result) {
 	}
 	if r.op != opRecv {
 		result.Imm, result.Len = r.imm, int(r.local.Len)
+	} else {
+		l.group.mesh.CountReceived(result.Len, false)
 	}
 	l.group.report(&r, Completion{Link: l, Rank: l.rank, Imm: result.Imm, Len: result.Len})
 	q.unclaimed++
@@ -96,6 +97,9 @@ func (q *Queue) flush() {
 		l.lost = q.pending.Len()
 		if q.managed { // what no task has enabled was never meant to go
 			l.lost = int(min(int64(l.lost), int64(q.submitted)+q.enabled))
+		}
+		for range l.lost {
+			l.group.mesh.CountError(l.err)
 		}
 	}
 	for q.submitted = 0; q.pending.Len() > 0; {

@@ -15,7 +15,7 @@ import (
 // nil region, and is left out of the map. If ctx ends first, the same call goes on with the exchange.
 func (g *Group) Exchange(ctx context.Context, members []int, region *uverbs.MR) (map[int]work.Remote, error) {
 	remotes, err := g.exchange(ctx, members, region)
-	return remotes, wrap(err, "exchange regions")
+	return remotes, g.callError(err, "exchange regions")
 }
 
 func (g *Group) exchange(ctx context.Context, members []int, region *uverbs.MR) (map[int]work.Remote, error) {

@@ -6,8 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"time"
 
 	"github.com/pureverbs/pureverbs/internal/engine/bufpool"
+	"github.com/pureverbs/pureverbs/internal/engine/sendq"
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/mesh"
@@ -112,10 +114,29 @@ func (r *relay) run(ctx context.Context) error {
 		if err := r.postSends(); err != nil {
 			return err
 		}
-		if err := r.changed.Wait(ctx, r.group.mesh.Set(), &r.mu); err != nil {
+		if err := r.wait(ctx); err != nil {
 			return err
 		}
 	}
+}
+
+// wait waits for a completion or a notice, and counts the time as a stall if only a credit keeps the next block back.
+func (r *relay) wait(ctx context.Context) error {
+	if peer := r.nextReceiver(); peer == nil || peer.credits > 0 {
+		return r.changed.Wait(ctx, r.group.mesh.Set(), &r.mu)
+	}
+	start := time.Now()
+	err := r.changed.Wait(ctx, r.group.mesh.Set(), &r.mu)
+	r.group.mesh.CountStall(time.Since(start))
+	return err
+}
+
+// nextReceiver returns the peer for the next block to send, or nil unless this member has that block and room to post it.
+func (r *relay) nextReceiver() *castPeer {
+	if len(r.left.sends) == 0 || r.sending == sendWindow || r.position != 0 && !r.have[r.left.sends[0].block] {
+		return nil
+	}
+	return &r.peers[r.left.sends[0].peer]
 }
 
 func (r *relay) block(index int) []byte {
@@ -137,13 +158,8 @@ func (r *relay) postReceives() error {
 }
 
 func (r *relay) postSends() error {
-	for len(r.left.sends) > 0 && r.sending < sendWindow {
-		next := r.left.sends[0]
-		peer := &r.peers[next.peer]
-		if peer.credits == 0 || r.position != 0 && !r.have[next.block] {
-			return nil
-		}
-		if begun, err := r.begin(next, true); !begun {
+	for peer := r.nextReceiver(); peer != nil && peer.credits > 0; peer = r.nextReceiver() {
+		if begun, err := r.begin(r.left.sends[0], true); !begun {
 			return err
 		}
 		peer.credits--
@@ -169,7 +185,11 @@ func (r *relay) begin(next move, sends bool) (begun bool, err error) {
 	}
 	t.buffer = mapping.Buffer
 	if sends {
-		err = peer.conn.Queue().Submit(&work.Send{Op: work.OpSendImm, Imm: uint32(next.block), Local: []work.SGE{mapping.SGE}}, t, 0, 0)
+		var mode sendq.Mode
+		if t.buffer != nil {
+			mode = sendq.Copied
+		}
+		err = peer.conn.Queue().Submit(&work.Send{Op: work.OpSendImm, Imm: uint32(next.block), Local: []work.SGE{mapping.SGE}}, t, 0, mode)
 	} else {
 		err = peer.conn.SubmitRecv(t, mapping.SGE)
 	}
@@ -207,6 +227,7 @@ func (r *relay) settle(result blockResult) error {
 	if result.buffer != nil {
 		copy(block, result.buffer.Bytes)
 	}
+	r.group.mesh.CountReceived(len(block), result.buffer != nil)
 	r.have[result.block] = true
 	r.receiving--
 	return nil

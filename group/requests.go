@@ -73,11 +73,13 @@ type request struct {
 
 // newRequest checks what all requests have. mu is held, here and below.
 func (g *Group) newRequest(op operation, t MessageType, id uint64, region *uverbs.MR, offset, length int) (r request, err error) {
-	if r.tag, err = g.tagOf(t, id); err != nil {
+	r.tag, err = g.tagOf(t, id)
+	if err != nil {
 		return r, err
 	}
 	r.op = op
-	if r.local, err = g.locate(region, offset, length, op == opRecv); err == nil && length > maxRequest {
+	r.local, err = g.locate(region, offset, length, op == opRecv)
+	if err == nil && length > maxRequest {
 		err = fault.Exceeded("Len", length, maxRequest, "%d bytes are more than the %d of one request; split it", length, maxRequest)
 	}
 	return r, err

@@ -131,7 +131,7 @@ func (t *Task) Post() error {
 	t.group.mu.Lock()
 	defer t.group.mu.Unlock()
 	if t.posted {
-		return wrap(errPosted, "post a task")
+		return t.group.callError(errPosted, "post a task")
 	}
 	t.posted = true
 	err := t.err
@@ -143,7 +143,7 @@ func (t *Task) Post() error {
 	}
 	if err != nil {
 		t.end(err)
-		return wrap(err, "post a task")
+		return t.group.callError(err, "post a task")
 	}
 	t.advance()
 	return nil

@@ -2,6 +2,7 @@
 // rank 0, from which each, rank 0 too, atomically draws the next range to test.
 //
 //	counter                                    four members in this process
+//	mpirun -n 8 counter                        eight members under MPI; likewise srun
 //	counter -members a:7000,b:7000 -rank 0     one member of two
 package main
 

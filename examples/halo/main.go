@@ -3,6 +3,7 @@
 // checksum of the whole rod, which is the same for any number of members.
 //
 //	halo                                    four members in this process
+//	srun -n 8 halo                          eight members under Slurm; likewise mpirun
 //	halo -members a:7000,b:7000 -rank 0     one member of two
 package main
 

@@ -54,7 +54,7 @@ type event struct {
 
 func openHub(ctx context.Context, job Job, config Config) (side, []entry, error) {
 	h := &hub{
-		job: job, config: config, hello: hello{version, job.token(config.Purpose), job.Rank, job.Size}, addr: netip.AddrFrom4([4]byte{127, 0, 0, 1}),
+		job: job, config: config, hello: hello{version, job.token(config.Purpose), job.Rank, job.Size}, addr: loopback,
 		events: make(chan event), started: make(chan struct{}), spokes: map[int]net.Conn{}, absent: map[int]string{},
 	}
 	h.life, h.stop = context.WithCancel(context.Background())
@@ -301,10 +301,12 @@ func addrOf(addr net.Addr) netip.Addr { return addr.(*net.TCPAddr).AddrPort().Ad
 
 func (h *hub) hubAddr() netip.Addr { return h.addr }
 
-func (h *hub) round(ctx context.Context, root int, record []byte, patience time.Duration) ([]entry, error) {
-	given, total := map[int][]byte{h.job.Rank: record}, len(record)
-	for outOfPatience := after(patience); len(given) <= len(h.spokes); {
+func (h *hub) round(ctx context.Context, r request) ([]entry, error) {
+	given, total := map[int][]byte{h.job.Rank: r.record}, len(r.record)
+	for outOfPatience := after(r.patience); len(given) <= len(h.spokes) || r.ready != nil; {
 		select {
+		case <-r.ready:
+			r.ready = nil
 		case e := <-h.events:
 			rank := e.hello.rank
 			if e.arrived {
@@ -313,7 +315,7 @@ func (h *hub) round(ctx context.Context, root int, record []byte, patience time.
 			if e.conn == nil || h.spokes[rank] != e.conn {
 				continue
 			}
-			theirs, err := recordIn(e, root)
+			theirs, err := recordIn(e, r.root)
 			if _, again := given[rank]; again && err == nil {
 				err = errProtocol
 			}
@@ -333,22 +335,35 @@ func (h *hub) round(ctx context.Context, root int, record []byte, patience time.
 				if _, hasGiven := given[rank]; hasGiven {
 					continue
 				}
-				if err := h.lose(rank, fmt.Errorf("it kept the others waiting for %v", patience)); err != nil {
+				if err := h.lose(rank, fmt.Errorf("it kept the others waiting for %v", r.patience)); err != nil {
 					return nil, err
 				}
 			}
 		case <-ctx.Done():
+			if abortIfAsked(ctx, h) {
+				return nil, ctx.Err()
+			}
 			v := h.missing(given)
-			v.reason = fmt.Sprintf("no record has come to the meeting (%v)", ctx.Err())
+			v.reason = fmt.Sprintf("the hub has stopped waiting (%v)", ctx.Err())
 			return nil, h.fail(v, ctx.Err())
 		}
 	}
-	return h.publish(ctx, root, given)
+	return h.publish(ctx, r.root, given)
 }
+
+func (h *hub) abort(reason string) {
+	h.notifyAll(verdict{1, []int{h.job.Rank}, gaveUp + reason}.frame(frameFailure))
+}
+
+const gaveUp = "it has given up: "
 
 func recordIn(e event, root int) ([]byte, error) {
 	if e.err != nil {
 		return nil, hasLeft(e.err)
+	}
+	if e.frame.kind == frameFailure {
+		v, err := parseVerdict(e.frame.body, 0)
+		return nil, cmp.Or(err, errors.New(gaveUp+v.reason))
 	}
 	d := decoder{rest: e.frame.body}
 	theirRoot := d.number()

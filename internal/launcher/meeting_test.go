@@ -92,7 +92,7 @@ func TestRecordsReachEveryRank(t *testing.T) {
 		record := func(rank int) []byte { return bytes.Repeat([]byte{byte(rank)}, rank*100) }
 		each(size, func(rank int) {
 			for _, root := range []int{everyRank, 0, size - 1} {
-				records, err := meetings[rank].round(t.Context(), root, record(rank), 0)
+				records, err := meetings[rank].round(t.Context(), request{root: root, record: record(rank)})
 				for other, got := range records {
 					want := record(other)
 					if root != everyRank && root != rank {
@@ -217,6 +217,31 @@ func TestALossEndsAStrictMeeting(t *testing.T) {
 	}
 }
 
+func TestAFailureEndsTheWorkOfAll(t *testing.T) {
+	broken := errors.New("no device")
+	for failing := range 2 {
+		meetings := meetAll(t, newJob(3), strict)
+		each(3, func(rank int) {
+			if err := meetings[rank].During(t.Context(), func(context.Context) error { return nil }); err != nil {
+				t.Error(err)
+			}
+			err := meetings[rank].During(t.Context(), func(ctx context.Context) error {
+				if rank == failing {
+					return broken
+				}
+				<-ctx.Done()
+				return ctx.Err()
+			})
+			if rank != failing {
+				wantAbsent(t, err, failing)
+			}
+			if err == nil || errors.Is(err, broken) != (rank == failing) || !strings.Contains(err.Error(), "no device") {
+				t.Errorf("rank %d has the error %v", rank, err)
+			}
+		})
+	}
+}
+
 func TestATolerantMeetingGoesOn(t *testing.T) {
 	meetings := meetAll(t, newJob(4), tolerant)
 	expect.OK(t, meetings[2].Close())
@@ -262,7 +287,7 @@ func TestWireBytes(t *testing.T) {
 		t.Errorf("the ports are %s", ports)
 	}
 	ours, hubs := net.Pipe()
-	go func() { _, _ = (&spoke{conn: ours}).round(t.Context(), everyRank, []byte{7}, 0) }()
+	go func() { _, _ = (&spoke{conn: ours}).round(t.Context(), request{root: everyRank, record: []byte{7}}) }()
 	record, err := io.ReadAll(io.LimitReader(hubs, 10))
 	expect.OK(t, errors.Join(err, hubs.Close()))
 	expect.Hex(t, "a record", record, "03 00000005 ffffffff 07")

@@ -124,15 +124,34 @@ func callHub(ctx context.Context, addr string, token token) (*spoke, error) {
 	return s, nil
 }
 
-func (s *spoke) round(ctx context.Context, root int, record []byte, _ time.Duration) ([]entry, error) {
-	return s.ask(ctx, frame{frameRecord, append(appendNumbers(nil, root), record...)}.bytes(), s.hub.size)
+func (s *spoke) round(ctx context.Context, r request) ([]entry, error) {
+	record := frame{frameRecord, append(appendNumbers(nil, r.root), r.record...)}.bytes()
+	if r.ready == nil {
+		return s.ask(ctx, record, s.hub.size)
+	}
+	over := make(chan struct{})
+	defer close(over)
+	go func() {
+		select {
+		case <-r.ready:
+			_, _ = s.conn.Write(record) // ask reports a broken connection
+		case <-over:
+		}
+	}()
+	return s.ask(ctx, nil, s.hub.size)
 }
 
-// ask sends a request, and waits for the result.
+func (s *spoke) abort(reason string) { notify(s.conn, verdict{reason: reason}.frame(frameFailure)) }
+
+// ask sends a request, if there is one, and waits for the result.
 func (s *spoke) ask(ctx context.Context, request []byte, size int) ([]entry, error) {
-	defer context.AfterFunc(ctx, s.close)()
-	// If the hub has gone, the read may still find the reason.
-	_, _ = s.conn.Write(request)
+	defer context.AfterFunc(ctx, func() {
+		abortIfAsked(ctx, s)
+		s.close()
+	})()
+	if request != nil {
+		_, _ = s.conn.Write(request) // if the hub has gone, the read may still find the reason
+	}
 	var waiting verdict
 	for {
 		f, err := readFrame(s.conn, maxResult(size))

@@ -63,7 +63,7 @@ type frameKind byte
 
 const (
 	frameWaiting frameKind = 1 + iota // from the hub: a verdict on the ranks that have not come yet
-	frameFailure                      // from the hub: a verdict that ends the meeting for the spoke
+	frameFailure                      // from either side: a verdict that ends the meeting for the spoke
 	frameRecord                       // from a spoke: the round's root, and a record
 	frameResult                       // from the hub: an entry for each rank
 )
@@ -195,6 +195,9 @@ func clip(reason string) string { return reason[:min(len(reason), maxReason)] }
 // plainText keeps a peer's text from steering the terminal on which an error is shown.
 func plainText(b []byte) string {
 	return strings.Map(func(r rune) rune {
+		if r == '\n' {
+			return ' '
+		}
 		if !unicode.IsPrint(r) {
 			return unicode.ReplacementChar
 		}

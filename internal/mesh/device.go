@@ -20,10 +20,13 @@ import (
 // that they share: the lowest rank hears what all the others offer and picks its own
 // device, and each other member then takes the device that reaches that one.
 
+// keepDevice stands in for giving back a device that is the caller's.
+func keepDevice() error { return nil }
+
 // device returns this member's device, and the function that gives it back.
 func (c Config) device(ctx context.Context) (device *uverbs.Device, giveBack func() error, err error) {
 	if c.Device != nil {
-		return c.Device, func() error { return nil }, nil
+		return c.Device, keepDevice, nil
 	}
 	own, err := routing.LookUp(ctx, c.Members[c.Rank])
 	if err != nil {
@@ -31,7 +34,8 @@ func (c Config) device(ctx context.Context) (device *uverbs.Device, giveBack fun
 	}
 	for _, addr := range own.Addrs {
 		if listed, found := routing.DeviceWith(kernel.Host(), addr); found && !c.MeetOverTCP {
-			if device, giveBack, err = session.BorrowDevice(listed.Name, nil); !errors.Is(err, uverbs.ErrUnsupported) {
+			device, giveBack, err = session.BorrowDevice(listed.Name, nil)
+			if !errors.Is(err, uverbs.ErrUnsupported) {
 				return device, giveBack, err
 			}
 		}

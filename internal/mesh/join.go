@@ -45,10 +45,17 @@ const (
 	dialTime = 20 * time.Second
 )
 
+func (c Config) checkLanes() error {
+	if c.Lanes < 0 || c.Lanes > MaxLanes {
+		return fault.OutOfRange("Lanes", c.Lanes, MaxLanes, "Lanes is %d, but must be between 1 and %d", c.Lanes, MaxLanes)
+	}
+	return nil
+}
+
 // checked returns c with each address as parseMember spells it.
 func (c Config) checked() (Config, error) {
-	if c.Lanes < 0 || c.Lanes > MaxLanes {
-		return c, fault.OutOfRange("Lanes", c.Lanes, MaxLanes, "Lanes is %d, but must be between 1 and %d", c.Lanes, MaxLanes)
+	if err := c.checkLanes(); err != nil {
+		return c, err
 	}
 	if _, listed := c.Members[c.Rank]; !listed {
 		return c, fault.Invalid("Members has no address for rank %d; list every member, this one too", c.Rank)
@@ -101,6 +108,22 @@ func Join(ctx context.Context, config Config) (*Mesh, error) {
 	if err != nil {
 		return nil, err
 	}
+	m, err := newMesh(config, device, giveBack)
+	if err != nil {
+		return nil, err
+	}
+	peers, err := m.open(config.Members, "roster", config.Members[config.Rank])
+	if err == nil {
+		err = m.connect(ctx, peers)
+	}
+	if err != nil {
+		return nil, errors.Join(err, m.Close())
+	}
+	return m, nil
+}
+
+// newMesh returns a mesh without members. It calls giveBack if it fails, and otherwise Close does.
+func newMesh(config Config, device *uverbs.Device, giveBack func() error) (*Mesh, error) {
 	pollers := min(cmp.Or(config.Lanes, 1), session.MaxPoller)
 	domain, err := session.NewDomain(device, session.DomainConfig{Spin: config.Spin, Pollers: pollers, CopyBuffers: max(copyBuffers/pollers, leastCopyBuffers)})
 	if err != nil {
@@ -112,23 +135,20 @@ func Join(ctx context.Context, config Config) (*Mesh, error) {
 		peers: map[int]*peer{}, done: make(chan struct{}), ownChannels: map[Channel]bool{},
 		subscribers: map[Channel]func(int, []byte){}, pairing: map[pairing]bool{}, watchers: map[*func()]struct{}{},
 	}
-	m.conn.Domain = domain
+	m.conn.Domain, m.conn.HandshakeFailed = domain, m.counters.failedHandshakes.Add
+	allMeshes.Join(m)
 	m.closing = sync.OnceValue(m.close)
-	if err := m.join(ctx, config.Members); err != nil {
-		return nil, errors.Join(err, m.Close())
-	}
 	return m, nil
 }
 
-func (m *Mesh) join(ctx context.Context, members map[int]string) (err error) {
-	var (
-		peers []*peer
-		ranks []uint64
-	)
+// open connects this member to itself, and starts to listen for the others. It returns the peers by ascending rank.
+// rosterName goes into the digest by which members check that they join the same group.
+func (m *Mesh) open(members map[int]string, rosterName, listenAddr string) (peers []*peer, err error) {
+	var ranks []uint64
 	for _, rank := range slices.Sorted(maps.Keys(members)) {
 		peers, ranks = append(peers, m.newPeer(rank, members[rank])), append(ranks, uint64(rank))
 	}
-	m.self, m.roster = m.peers[m.rank], digest("roster", ranks...)
+	m.self, m.roster = m.peers[m.rank], digest(rosterName, ranks...)
 	m.self.incarnation = rand.Uint64() | 1
 	m.workers.Go(m.serveWatchers)
 
@@ -137,8 +157,9 @@ func (m *Mesh) join(ctx context.Context, members map[int]string) (err error) {
 		config.Poller = pollerOf(i)
 		lane, err := session.Loopback(config)
 		if err != nil {
-			return fmt.Errorf("connect to itself: %w", err)
+			return nil, fmt.Errorf("connect to itself: %w", err)
 		}
+		m.countConn(lane)
 		m.mu.Lock()
 		m.self.lanes[i] = lane
 		m.mu.Unlock()
@@ -146,15 +167,19 @@ func (m *Mesh) join(ctx context.Context, members map[int]string) (err error) {
 	}
 	listening := m.conn
 	listening.Accept = m.answer
-	if m.listener, err = listen(m.self.addr, listening); err != nil {
-		return err
+	m.listener, err = listen(listenAddr, listening)
+	if err != nil {
+		return nil, err
 	}
 	m.workers.Go(m.accept)
-	return m.connect(ctx, peers)
+	return peers, nil
 }
 
 // Add connects to one more member.
 func (m *Mesh) Add(ctx context.Context, rank int, addr string) error {
+	if m.ofJob {
+		return fault.Invalid("this group's members found each other at a meeting, so a new one has no list of addresses to join with; form the group from Members, or start a new one")
+	}
 	addr, err := parseMember(rank, addr)
 	if err != nil {
 		return err
@@ -163,7 +188,8 @@ func (m *Mesh) Add(ctx context.Context, rank int, addr string) error {
 	if err != nil {
 		return err
 	}
-	if err = m.connect(ctx, []*peer{p}); err != nil {
+	err = m.connect(ctx, []*peer{p})
+	if err != nil {
 		m.mu.Lock()
 		m.forget(p)
 		m.mu.Unlock()
@@ -245,7 +271,7 @@ func (m *Mesh) giveUp(missing []*peer, cause error) error {
 		}
 	}
 	p := missing[0]
-	if m.roster != 0 && p.incarnation == 0 {
+	if m.roster != 0 && p.incarnation == 0 && !m.ofJob { // at a meeting, the hub says who is at fault
 		m.report(p)
 	}
 	var more string

@@ -32,7 +32,8 @@ func (m *Mesh) dial(ctx context.Context, p *peer) {
 			p.obstacle = cmp.Or(p.obstacle, err) // an attempt that ran its course says more
 		} else {
 			p.obstacle = err
-			if isFinal(err) {
+			if isFinal(err) && p.err == nil {
+				m.counters.failedHandshakes.Add(err)
 				m.fail(p, err)
 			}
 		}
@@ -70,7 +71,8 @@ func (m *Mesh) dialLane(ctx context.Context, p *peer, lane int) error {
 	m.mu.Unlock()
 	if first != nil && first.MetOverTCP() { // the pair of ports is known, and need not be sought again
 		var err error
-		if config, err = first.SamePath(config); err != nil {
+		config, err = first.SamePath(config)
+		if err != nil {
 			return err
 		}
 		config.Meeting = session.MeetAlways
@@ -130,6 +132,8 @@ func (m *Mesh) vacancy(theirs greeting) (*peer, error) {
 	switch p := m.peers[theirs.from]; {
 	case m.closed:
 		return nil, errClosed
+	case m.ofJob && theirs.roster != m.roster && theirs.roster != 0:
+		return nil, fmt.Errorf("member %d belongs to another job", m.rank)
 	case p == nil:
 		return nil, fmt.Errorf("member %d does not expect rank %d: it must list that rank, or call Add", m.rank, theirs.from)
 	case p.err != nil, p.incarnation != 0 && p.incarnation != theirs.incarnation, theirs.lane < m.lanes && p.lanes[theirs.lane] != nil:
@@ -141,12 +145,16 @@ func (m *Mesh) vacancy(theirs greeting) (*peer, error) {
 
 func (m *Mesh) disagreement(theirs greeting) error {
 	if theirs.lanes != m.lanes {
-		return fault.Invalid("it has %d lanes and this member %d; give all members the same Lanes", theirs.lanes, m.lanes)
+		return differentLanes(theirs.lanes, m.lanes)
 	}
 	if theirs.roster != 0 && m.roster != 0 && theirs.roster != m.roster {
 		return fault.Invalid("it lists other ranks than this member does; give all members the same list")
 	}
 	return nil
+}
+
+func differentLanes(theirs, own int) error {
+	return fault.Invalid("it has %d lanes and this member %d; give all members the same Lanes", theirs, own)
 }
 
 // LaneUp is what is logged for each lane to another member.
@@ -157,12 +165,15 @@ func (m *Mesh) install(conn *session.Conn, theirs greeting) error {
 	m.mu.Lock()
 	p, err := m.vacancy(theirs)
 	if err == nil {
-		if err = m.disagreement(theirs); err != nil {
+		err = m.disagreement(theirs)
+		if err != nil {
+			m.counters.failedHandshakes.Add(err)
 			m.fail(p, err)
 		} else {
 			p.incarnation, p.lanes[theirs.lane] = theirs.incarnation, conn
-			// It has missed the reports so far.
-			if m.roster != 0 && len(m.failed) > 0 && theirs.lane == 0 {
+			m.countConn(conn)
+			// The member has missed the failures that were reported so far. A job's members hear of them at their meeting.
+			if m.roster != 0 && !m.ofJob && len(m.failed) > 0 && theirs.lane == 0 {
 				p.send(frameFailure, Channel(m.failed[0].incarnation), appendRank(nil, m.failed[0].rank))
 			}
 			m.changed.Broadcast()

@@ -27,10 +27,12 @@ type Mesh struct {
 	set      *reactor.Set // of lane 0 and the links
 	giveBack func() error // the device
 	lanes    int
+	ofJob    bool // whether JoinJob has formed it
 	conn     session.Config
 	listener *session.Listener
 	workers  sync.WaitGroup
 	closing  func() error
+	counters counters
 
 	// mu is taken by the engine's handlers, and is never held around a callback.
 	mu          sync.Mutex
@@ -226,6 +228,7 @@ func (m *Mesh) close() error {
 		err = m.listener.Close()
 	}
 	m.workers.Wait()
+	defer allMeshes.Leave(m)
 	return errors.Join(m.losses(), err, m.domain.Close(), m.giveBack())
 }
 

@@ -72,8 +72,9 @@ func (t *Team) Pair(ctx context.Context, rank, sendDepth, recvDepth int, prepare
 	if err != nil {
 		return err
 	}
+	t.mesh.countConn(conn)
 	if err := t.pair(ctx, rank, conn, prepare); err != nil {
-		return errors.Join(err, conn.Close())
+		return errors.Join(err, t.mesh.CloseConn(conn))
 	}
 	return nil
 }
@@ -126,7 +127,8 @@ func (t *Team) pair(ctx context.Context, rank int, conn *session.Conn, prepare f
 	if err != nil {
 		return err
 	}
-	if err = conn.Connect(theirs.endpoint, uverbs.ConnectConfig{}); err == nil {
+	err = conn.Connect(theirs.endpoint, uverbs.ConnectConfig{})
+	if err == nil {
 		err = prepare(conn, t.Sub("pair", min(attempt, theirs.attempt), max(attempt, theirs.attempt)))
 	}
 	if err == nil {

@@ -12,12 +12,13 @@ import (
 
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/tally"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
 
 // ErrLeft is the cause in a MemberError for a member that went on purpose.
-var ErrLeft = errors.New("it has left the group")
+var ErrLeft = tally.NewError("member_left", "it has left the group")
 
 // A MemberError says which member made a call fail.
 type MemberError struct {
@@ -184,6 +185,7 @@ func (m *Mesh) fail(p *peer, cause error) {
 	p.err = &MemberError{Rank: p.rank, Err: cause}
 	if p.admitted || m.roster != 0 {
 		m.failed = append(m.failed, p)
+		m.counters.failedMembers.Add(1)
 	}
 	m.announce()
 	m.workers.Go(func() { m.part(p) })
@@ -230,7 +232,7 @@ func (m *Mesh) part(p *peer) {
 	var closers sync.WaitGroup
 	for _, lane := range lanes {
 		if lane != nil {
-			closers.Go(func() { _ = lane.Close() })
+			closers.Go(func() { _ = m.CloseConn(lane) })
 		}
 	}
 	closers.Wait()

@@ -10,8 +10,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const sysNodes = "/sys/devices/system/node"
-
 func readList(path string) ([]int, error) {
 	text, err := os.ReadFile(path)
 	if err != nil {

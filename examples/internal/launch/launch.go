@@ -1,4 +1,4 @@
-// Package launch starts the members of an example: one in each process, or all in this one.
+// Package launch starts the members of an example: one in each process, under a launcher or from a list of addresses, or all in this one.
 package launch
 
 import (
@@ -21,24 +21,28 @@ type Member func(context.Context, *group.Group) error
 
 // Main parses the flags, runs member as they say, and exits on failure.
 func Main(member Member) {
-	members := flag.String("members", "", "every member's `host:port`, by rank and separated by commas; without it, all members run in this process")
+	members := flag.String("members", "", "every member's `host:port`, by rank and separated by commas; without it or a launcher, all members run in this process")
 	rank := flag.Int("rank", 0, "this process's rank among -members")
-	count := flag.Int("n", 4, "the number of members in this process, without -members")
+	count := flag.Int("n", 4, "the number of members in this process, without -members or a launcher")
 	flag.Parse()
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	var err error
 	if *members == "" {
-		fmt.Fprintf(os.Stderr, "Running %d members on in-process devices. For real ones, start a process for each with -members and -rank.\n", *count)
-		err = InProcess(ctx, *count, member)
+		err = run(ctx, group.JoinEnv, group.Config{}, member)
 	} else {
 		addrs := map[int]string{}
 		for i, addr := range strings.FieldsFunc(*members, func(r rune) bool { return r == ',' || r == ' ' }) {
 			addrs[i] = addr
 		}
-		err = run(ctx, group.Config{Rank: *rank, Members: addrs}, member)
+		err = run(ctx, group.Join, group.Config{Rank: *rank, Members: addrs}, member)
 	}
-	if stop(); err != nil {
+	if errors.Is(err, group.ErrNoLauncher) {
+		fmt.Fprintf(os.Stderr, "Running %d members on in-process devices. For real ones, use a launcher such as srun or mpirun, or -members and -rank.\n", *count)
+		err = InProcess(ctx, *count, member)
+	}
+	stop()
+	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
@@ -60,14 +64,14 @@ func InProcess(ctx context.Context, count int, member Member) error {
 	var running sync.WaitGroup
 	errs := make([]error, count)
 	for rank, config := range configs {
-		running.Go(func() { errs[rank] = run(ctx, config, member) })
+		running.Go(func() { errs[rank] = run(ctx, group.Join, config, member) })
 	}
 	running.Wait()
 	return errors.Join(append(errs, fabric.Close())...)
 }
 
-func run(ctx context.Context, config group.Config, member Member) error {
-	g, err := group.Join(ctx, config)
+func run(ctx context.Context, join func(context.Context, group.Config) (*group.Group, error), config group.Config, member Member) error {
+	g, err := join(ctx, config)
 	if err != nil {
 		return err
 	}
