@@ -13,83 +13,92 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/pureverbs/pureverbs/group"
+	"github.com/pureverbs/pureverbs/internal/launcher"
 	"github.com/pureverbs/pureverbs/internal/routing"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A castJob is one member's part in replicating a file.
+// A castJob is one member's part in replicating a file or a directory.
 type castJob struct {
 	config    group.Config
+	launched  bool // whether the launcher's variables complete config
 	algorithm group.Algorithm
 	patience  time.Duration // for the others to start; none if 0
 	path      string
 	progress  io.Writer
 }
 
+const castHelp = `Replicate the file or directory PATH from the member of rank 0 to all the others, which relay it among themselves.
+Run it once for each member, in any order. A receiver's copy appears only when it is whole, checked and on disk, and
+each member then prints its SHA-256. If a member fails, the others name it and keep what they had. Rank 0 fails if a
+file changes while it is being sent.
+
+A new file gets the original's permission bits. If PATH is a file already, the copy keeps its owner, group, mode, ACL
+and such other extended attributes as the user may set, but not its capabilities, and its other hard links keep the old
+content. If the user may not keep the owner, cast fails before it joins. If PATH is a symbolic link, the copy goes
+where the link leads.
+
+A directory is copied with its regular files, directories, symbolic links and permission bits, but without owners,
+times or hard links, and its SHA-256 is that of a tar archive of these. If a receiver's PATH is a directory already,
+the copy is merged into it: files that differ are replaced, and nothing is removed. Nothing is written outside PATH.
+
+The partial copy of a file has no name, so not even SIGKILL leaves it behind. That of a directory, or of a file on a
+file system such as NFS, is called .pureverbs-cast-*, and is removed on any failure and on SIGHUP, SIGINT, SIGQUIT and SIGTERM.
+
+`
+
 func newCastCommand() *cobra.Command {
 	var (
-		job                     castJob
-		membersPath, deviceName string
-		list                    bool
-		members                 membersFile
+		job        castJob
+		deviceName string
+		list       bool
 	)
 	cmd := &cobra.Command{
-		Use:   "cast --members FILE --rank N PATH",
-		Short: "Replicate a file from one machine to many",
-		Long: "Replicate the file PATH from the member of rank 0 to all the others, which relay it among themselves.\n" +
-			"Run it once for each member, in any order. A receiver's PATH appears only when it is whole, and\n" +
-			"each member then prints its SHA-256.\n\n" +
-			"FILE has one address a line, as HOST or HOST:PORT, and comments that start with #. The first has rank 0.\n" +
-			"It may also be a host file of MPI or an INI inventory of Ansible, in which each host is one member.",
-		Example: "  pureverbs cast --members nodes.txt --rank 0 image.tar\n  pureverbs cast --members nodes.txt --rank 1 /srv/image.tar\n  pureverbs cast --members nodes.txt --list",
-		Args: func(cmd *cobra.Command, args []string) error {
-			switch {
-			case membersPath == "":
-				return usageErrorf("missing --members")
-			case list:
-				return namedArgs()(cmd, args)
-			case !cmd.Flags().Changed("rank"):
-				return usageErrorf("missing --rank")
-			case job.patience < 0:
-				return usageErrorf("--timeout must not be negative")
-			}
-			return namedArgs("PATH")(cmd, args)
-		},
-		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			job.config.Members, err = members.read(membersPath)
-			if members.doubt != "" {
-				fmt.Fprintf(cmd.ErrOrStderr(), "members file %s: %s\n", printable(membersPath), printable(members.doubt))
-			}
+		Use:   "cast [--members FILE --rank N] PATH",
+		Short: "Replicate a file or a directory from one machine to many",
+		Long:  castHelp + membershipHelp,
+		Example: "  srun pureverbs cast /scratch/model\n  pureverbs cast --members nodes.txt --rank 0 image.tar\n" +
+			"  pureverbs cast --members nodes.txt --rank 1 /srv/image.tar\n  pureverbs cast --members nodes.txt --list",
+	}
+	membership := addMembershipFlags(cmd)
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		switch err := membership.validate(); {
+		case err != nil:
+			return err
+		case list && membership.path == "":
+			return usageErrorf("missing --members")
+		case list:
+			return namedArgs()(cmd, args)
+		case job.patience < 0:
+			return usageErrorf("--timeout must not be negative")
+		}
+		return namedArgs("PATH")(cmd, args)
+	}
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		if list {
+			return listMembers(cmd.OutOrStdout(), membership)
+		}
+		if err := job.place(membership); err != nil {
+			return err
+		}
+		if deviceName != "" {
+			job.config.Device, err = uverbs.Open(deviceName)
 			if err != nil {
 				return err
 			}
-			if list {
-				return listMembers(cmd.OutOrStdout(), job.config.Members)
-			}
-			if _, listed := job.config.Members[job.config.Rank]; !listed {
-				return usageErrorf("--rank is %d, but %s has the ranks 0 to %d", job.config.Rank, membersPath, len(job.config.Members)-1)
-			}
-			if deviceName != "" {
-				if job.config.Device, err = uverbs.Open(deviceName); err != nil {
-					return err
-				}
-				defer func() { err = errors.Join(err, explainCastFault(job.config.Device.Close())) }()
-			}
-			job.path, job.progress = args[0], cmd.ErrOrStderr()
-			sum, err := job.run(cmd.Context())
-			if err == nil {
-				_, err = fmt.Fprintf(cmd.OutOrStdout(), "%x  %s\n", sum, printable(job.path))
-			}
-			return err
-		},
+			defer func() { err = errors.Join(err, explainCastFault(job.config.Device.Close())) }()
+		}
+		job.path, job.progress = args[0], cmd.ErrOrStderr()
+		sum, err := job.run(cmd.Context())
+		if err == nil {
+			_, err = fmt.Fprintf(cmd.OutOrStdout(), "%x  %s\n", sum, printable(job.path))
+		}
+		return err
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&membersPath, "members", "", "read the members' addresses from `FILE`")
-	flags.BoolVar(&members.slots, "slots", false, "read the N of HOST:N in FILE as MPICH's number of slots, and not as a port")
-	flags.IntVar(&job.config.Rank, "rank", 0, "be the member with the `N`th address, counted from 0")
 	flags.TextVar(&job.algorithm, "algorithm", group.BinomialPipeline, "relay by `NAME`: binomial, chain, tree or sequential; the same for all members")
 	flags.DurationVar(&job.patience, "timeout", 5*time.Minute, "wait for the others to start for this `TIME`, or for ever if 0")
-	addDeviceFlag(cmd, &deviceName, "the one that has this member's address, or else any that reaches the others")
+	addDeviceFlag(cmd, &deviceName, "the one that has this member's address, or else one that reaches the others; without --members, the nearest")
 	flags.BoolVar(&job.config.MeetOverTCP, "meet-over-tcp", false, "meet over TCP even on addresses that have RDMA, and choose the devices afterwards; the same for all members")
 	addPathFlags(cmd, &job.config.QP.Path)
 	flags.BoolVar(&list, "list", false, "only print the rank and address of each member")
@@ -111,7 +120,24 @@ func addPathFlags(cmd *cobra.Command, path *uverbs.Path) {
 	})
 }
 
-func listMembers(w io.Writer, members map[int]string) error {
+// place fills in who the members are.
+func (j *castJob) place(m *membership) error {
+	job, members, err := m.resolve()
+	if errors.Is(err, launcher.ErrNoLauncher) {
+		return usageErrorf("missing --members, and %w", err)
+	}
+	j.config.Rank, j.config.Members = job.Rank, members
+	if members == nil {
+		j.config.Size, j.config.Meeting, j.config.Job, j.launched = m.given.Size, m.given.Meeting, m.given.ID, job.Launcher != ""
+	}
+	return err
+}
+
+func listMembers(w io.Writer, m *membership) error {
+	members, err := m.readMembers()
+	if err != nil {
+		return err
+	}
 	rows := [][]string{{"RANK", "ADDRESS"}}
 	for rank := range len(members) {
 		rows = append(rows, []string{strconv.Itoa(rank), members[rank]})
@@ -124,7 +150,7 @@ func listMembers(w io.Writer, members map[int]string) error {
 func (j castJob) run(ctx context.Context) (sum []byte, err error) {
 	var file castFile
 	if j.config.Rank == 0 {
-		file, err = openCastSource(j.path)
+		file, err = openCastSource(ctx, j.path)
 	} else {
 		file, err = createCastTarget(ctx, j.path)
 	}
@@ -158,6 +184,9 @@ func (j castJob) join(ctx context.Context) (*group.Group, error) {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, j.patience)
 		defer cancel()
+	}
+	if j.launched {
+		return group.JoinEnv(ctx, j.config)
 	}
 	return group.Join(ctx, j.config)
 }

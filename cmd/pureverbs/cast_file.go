@@ -2,14 +2,14 @@ package main
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 )
 
-// A castFile is the root's file or a receiver's.
+// A castFile is the root's file or directory, or a receiver's.
 type castFile interface {
 	transfer(context.Context, castStream) (sum []byte, err error)
 	Close() error
@@ -17,10 +17,14 @@ type castFile interface {
 
 type castSource struct{ *os.File }
 
-func openCastSource(path string) (castFile, error) {
-	// Opening a named pipe would wait for its writer.
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("%s is not a regular file; put a directory or a stream into one first, with tar for instance", path)
+func openCastSource(ctx context.Context, path string) (castFile, error) {
+	info, err := os.Stat(path)
+	switch {
+	case err != nil:
+	case info.IsDir():
+		return openCastTree(ctx, path, info.Mode().Perm())
+	case !info.Mode().IsRegular(): // opening a named pipe would wait for its writer
+		return nil, fmt.Errorf("%s is not a regular file or a directory; put a stream into a file first", path)
 	}
 	file, err := os.Open(path)
 	if err != nil {
@@ -34,27 +38,31 @@ func (f castSource) transfer(ctx context.Context, stream castStream) ([]byte, er
 	if err != nil {
 		return nil, err
 	}
-	if err := stream.Send(ctx, castHeader{before.Mode().Perm(), before.Size()}.bytes()); err != nil {
-		return nil, err
+	sum, err := stream.sendContent(ctx, castHeader{before.Mode().Perm(), before.Size()}, f)
+	if errors.Is(err, errShortContent) {
+		err = changedError(f.Name())
 	}
-	hash, changed := sha256.New(), fmt.Errorf("%s changed while it was being sent; let its writer finish, and start again", f.Name())
-	err = stream.pipe(ctx, "sending", before.Size(), func(_ context.Context, piece []byte) error {
-		_, err := io.ReadFull(io.TeeReader(f, hash), piece)
-		if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-			return changed
-		}
-		return err
-	}, stream.Send)
+	if err == nil {
+		err = checkUnchanged(f.File, before)
+	}
 	if err != nil {
 		return nil, err
 	}
-	after, err := f.Stat()
-	if err != nil {
-		return nil, err
-	}
-	if more, _ := f.Read(make([]byte, 1)); more > 0 || !after.ModTime().Equal(before.ModTime()) {
-		return nil, changed
-	}
-	sum := hash.Sum(nil)
 	return sum, stream.Send(ctx, sum)
+}
+
+// checkUnchanged is for a file that has been read up to the size that it had before.
+func checkUnchanged(file *os.File, before fs.FileInfo) error {
+	after, err := file.Stat()
+	if err != nil {
+		return err
+	}
+	if more, _ := io.ReadFull(file, make([]byte, 1)); more > 0 || !after.ModTime().Equal(before.ModTime()) {
+		return changedError(file.Name())
+	}
+	return nil
+}
+
+func changedError(path string) error {
+	return fmt.Errorf("%s changed while it was being sent; let its writer finish, and start again", path)
 }

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"bytes"
 	"context"
+	"crypto/sha256"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -14,38 +16,86 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A file travels as these messages: a header, its pieces, and its SHA-256.
+// A file travels as these messages: a header, its pieces, and its SHA-256. So does the archive of a directory.
 const (
 	castMagic      = "cast"
-	castVersion    = 1
 	castHeaderSize = len(castMagic) + 1 + 2 + 8
 	castPieceSize  = 8 << 20
+
+	// A file keeps version 1, so that receivers which know no directories still take it.
+	castFileVersion = 1
+	castTreeVersion = 2
 )
 
 type castHeader struct {
-	permissions fs.FileMode
-	size        int64
+	mode fs.FileMode // the permissions, and fs.ModeDir for a directory
+	size int64
 }
 
 func (h castHeader) bytes() []byte {
-	b := binary.BigEndian.AppendUint16(append([]byte(castMagic), castVersion), uint16(h.permissions))
+	version := byte(castFileVersion)
+	if h.mode.IsDir() {
+		version = castTreeVersion
+	}
+	b := binary.BigEndian.AppendUint16(append([]byte(castMagic), version), uint16(h.mode.Perm()))
 	return binary.BigEndian.AppendUint64(b, uint64(h.size))
 }
 
 func parseCastHeader(b []byte) (castHeader, error) {
-	if len(b) == castHeaderSize && string(b[:len(castMagic)]) == castMagic && b[4] == castVersion {
+	if len(b) == castHeaderSize && string(b[:len(castMagic)]) == castMagic {
 		permissions, size := fs.FileMode(binary.BigEndian.Uint16(b[5:])), binary.BigEndian.Uint64(b[7:])
-		if permissions == permissions.Perm() && size <= math.MaxInt64 {
+		switch {
+		case permissions != permissions.Perm() || size > math.MaxInt64:
+		case b[4] == castFileVersion:
 			return castHeader{permissions, int64(size)}, nil
+		case b[4] == castTreeVersion:
+			return castHeader{fs.ModeDir | permissions, int64(size)}, nil
 		}
 	}
-	return castHeader{}, fmt.Errorf("member 0 does not speak version %d of cast's protocol; run the same pureverbs on every member", castVersion)
+	return castHeader{}, fmt.Errorf("member 0 does not speak version %d or %d of cast's protocol; run the same pureverbs on every member", castFileVersion, castTreeVersion)
 }
 
 type castStream struct {
 	*group.Multicast
 	pd       *uverbs.PD
 	progress io.Writer
+}
+
+var errShortContent = errors.New("there was less to send than announced")
+
+// sendContent sends a header and its content. The caller then sends the checksum, on which the receivers keep their copies.
+func (s castStream) sendContent(ctx context.Context, header castHeader, content io.Reader) (sum []byte, err error) {
+	if err := s.Send(ctx, header.bytes()); err != nil {
+		return nil, err
+	}
+	hash := sha256.New()
+	err = s.pipe(ctx, "sending", header.size, func(_ context.Context, piece []byte) error {
+		_, err := io.ReadFull(io.TeeReader(content, hash), piece)
+		if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+			return errShortContent
+		}
+		return err
+	}, s.Send)
+	return hash.Sum(nil), err
+}
+
+// recvContent writes the content that follows a header to w, and checks it against the checksum that follows.
+func (s castStream) recvContent(ctx context.Context, size int64, w io.Writer) ([]byte, error) {
+	hash, sum := sha256.New(), make([]byte, sha256.Size)
+	err := s.pipe(ctx, "receiving", size, s.recvExactly, func(_ context.Context, piece []byte) error {
+		_, err := io.MultiWriter(w, hash).Write(piece)
+		return err
+	})
+	if err == nil {
+		err = s.recvExactly(ctx, sum)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if ours := hash.Sum(nil); !bytes.Equal(ours, sum) {
+		return nil, fmt.Errorf("the copy has the SHA-256 %x and the original %x, so memory or the network has damaged it", ours, sum)
+	}
+	return sum, nil
 }
 
 // recvExactly fills b with the next message.

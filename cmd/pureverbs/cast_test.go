@@ -43,6 +43,7 @@ func TestCastHeaderBytes(t *testing.T) {
 	if got := hex.EncodeToString(castHeader{0o755, 0x102030405}.bytes()); got != "636173740101ed0000000102030405" {
 		t.Errorf("the header is %s", got)
 	}
+	expect.Hex(t, "a directory's header", castHeader{os.ModeDir | 0o755, 1024}.bytes(), "63617374 02 01ed 0000000000000400")
 }
 
 func TestCastCommandLine(t *testing.T) {
@@ -63,10 +64,16 @@ func TestCastCommandLine(t *testing.T) {
 	cast("--rank", "2", "x").want(t, exitUsage, "ranks 0 to 1")
 	cast("--rank", "0", "--algorithm", "ring", "x").want(t, exitUsage, "binomial, chain")
 	cast("--rank", "0", "--algorithm", "Tree", filepath.Join(dir, "absent")).want(t, exitFailure, "absent")
-	cast("--rank", "0", dir).want(t, exitFailure, "not a regular file")
-	cast("--rank", "1", dir).want(t, exitFailure, "not a regular file")
+	cast("--rank", "0", "--meet", "a", "x").want(t, exitUsage, "does not go with")
+	cast("--rank", "1", filepath.Join(dir, "absent", "copy")+"/").want(t, exitFailure, "create ")
 	cast("--rank", "1", filepath.Join(dir, "absent", "copy")).want(t, exitFailure, "create ")
 	execute(t.Context(), "cast", "--rank", "0", "x").want(t, exitUsage, "missing --members")
+	execute(t.Context(), "cast", "x").want(t, exitUsage, "missing --members, and no launcher")
+	execute(t.Context(), "cast", "--rank", "0", "--world-size", "2", "x").want(t, exitUsage, "missing --meet")
+	execute(t.Context(), "cast", "--rank", "2", "--world-size", "2", "--meet", "a", "x").want(t, exitUsage, "ranks 0 to 1")
+	t.Setenv("OMPI_COMM_WORLD_RANK", "2")
+	cast("x").want(t, exitFailure, "ranks 0 to 1")
+	execute(t.Context(), "cast", "x").want(t, exitFailure, "OMPI_COMM_WORLD_SIZE is not set")
 }
 
 // castJobs returns jobs whose paths are each alone in a directory.
@@ -119,7 +126,7 @@ func TestCastKeepsTheOldFileUnlessTheNewIsWhole(t *testing.T) {
 		"stopped before the end": {header, []byte("new")},
 		"damaged":                {header, []byte("new"), make([]byte, sha256.Size)},
 		"2 bytes in place of 3":  {header, []byte("ne")},
-		"same pureverbs":         {[]byte("cast\x02")},
+		"same pureverbs":         {[]byte("cast\x03")},
 	} {
 		t.Run(complaint, func(t *testing.T) {
 			jobs, ctx := castJobs(t, 2), testbed.Context(t)

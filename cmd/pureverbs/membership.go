@@ -11,10 +11,18 @@ import (
 	"github.com/pureverbs/pureverbs/internal/launcher"
 )
 
-const membershipHelp = "Under srun, mpirun, mpiexec, torchrun or a Kubernetes indexed Job, the members need no flags to find each other.\n" +
-	"Otherwise give each its --rank, and either --members, or --world-size and --meet.\n\n" +
-	"FILE has one address a line, as HOST or HOST:PORT, and comments that start with #. The first has rank 0.\n" +
-	"It may also be a host file of MPI, a host list of Slurm or an INI inventory of Ansible, in which each host is one member."
+const membershipHelp = `Under srun, mpirun, mpiexec, torchrun or a Kubernetes indexed Job, the members need no flags to find each other.
+` + "`go doc github.com/pureverbs/pureverbs/group JoinEnv`" + ` lists the variables that are read. Without a launcher,
+give each member its --rank, and either --members, or --world-size and --meet.
+
+The members FILE has one address a line, as HOST, HOST:PORT or [fd00::1]:PORT, and the first has rank 0. The port is
+7475 by default. On an address without RDMA, members meet at that TCP port. Comments start with #.
+The host files of other programs work too. Each host is then one member, however often it is named.
+  Open MPI  The user and every KEY=VALUE are ignored, as in "me@node1 slots=4".
+  MPICH     The number in "node1:4" is a port, unless --slots is given.
+  Slurm     A list such as node[01-04,7] is expanded.
+  Ansible   An INI inventory gives the hosts of all its groups. Ranges such as node[01:04] are expanded, ansible_host
+            is the address, and a port is that of SSH and is ignored. YAML is refused.`
 
 // A membership is the flags that tell a command which member of which job it is.
 type membership struct {

@@ -1,6 +1,7 @@
 // Package replace writes a file that appears under its name only when it is whole.
 // In other ways the result is that of writing to the name: symbolic links are
 // followed, and a file that was there passes on its owner, mode and attributes.
+// A [Tree] does the like for a directory.
 package replace
 
 import (
@@ -13,6 +14,9 @@ import (
 	"path/filepath"
 	"sync"
 )
+
+// hiddenPrefix starts the name of a partial file or directory.
+const hiddenPrefix = ".pureverbs-cast-"
 
 // ErrNotRegular means that the path is that of a directory, a device or the like.
 var ErrNotRegular = errors.New("not a regular file")
@@ -40,7 +44,7 @@ func create(ctx context.Context, given string, openUnnamed func(dir string) (*os
 		return nil, fmt.Errorf("create %q: %w", given, err)
 	}
 	dir := filepath.Dir(path)
-	f := &File{path: path, hidden: filepath.Join(dir, ".pureverbs-cast-"+rand.Text()), syncDir: syncDir}
+	f := &File{path: path, hidden: filepath.Join(dir, hiddenPrefix+rand.Text()), syncDir: syncDir}
 	f.file, err = openUnnamed(dir)
 	f.unnamed = err == nil
 	if !f.unnamed {

@@ -44,6 +44,15 @@ func syncDir(dir string) error {
 	return err
 }
 
+// syncFileSystem makes one call for a whole tree, where a sync of each file would wait for the disk each time.
+func syncFileSystem(dir *os.Root) error {
+	file, err := dir.Open(".")
+	if err != nil {
+		return err
+	}
+	return errors.Join(os.NewSyscallError("syncfs", unix.Syncfs(int(file.Fd()))), file.Close())
+}
+
 func ownerOf(info fs.FileInfo) (uid, gid int) {
 	stat, _ := info.Sys().(*syscall.Stat_t)
 	return int(stat.Uid), int(stat.Gid)

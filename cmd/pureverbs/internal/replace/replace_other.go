@@ -19,3 +19,5 @@ func syncDir(string) error { return nil }
 func (*File) takeOwner(fs.FileInfo) error { return nil }
 
 func copyAttributes(*os.File, string) error { return nil }
+
+func syncFileSystem(*os.Root) error { return nil }
