@@ -1,15 +1,31 @@
-// Package qp offers RDMA connections whose operations read like sequential Go:
-// each call blocks until the device is done with it, and any number of goroutines
-// may call at once.
+// Package qp offers RDMA connections whose operations read like sequential Go. Each call blocks until the device has
+// finished it, and any number of goroutines may call at once. The name stands for queue pair (QP), which is RDMA's
+// counterpart of a socket.
 //
-// Operations take plain slices. One that lies within a region of the connection's
-// PD goes without a copy; any other is sent inline or copied. The peer can reach only
-// memory that the program has registered for it.
+// A [Conn] sends and receives whole messages. It also reads, writes and atomically updates the peer's memory, without
+// involving the peer's CPU. Choose this package if you want those one-sided operations between two programs. Choose
+// package socket if you need a net.Conn, package transfer for bulk data over many devices or on AWS EFA, and package
+// uverbs if you want to manage the queues yourself.
 //
-// When a call returns, its buffer is the caller's again, even after cancellation. A cancelled call
-// that had not begun has done nothing. If the device has only a copy of its data, just the wait is given up,
-// and the error matches [ErrMayComplete]. If the device has the caller's own registered memory, the only way
-// to get that back is to end the connection. An operation that the device fails ends it too.
+// # Memory
+//
+// A device can use only memory that is registered with it. Such a memory region (MR) belongs to a protection domain (PD),
+// and each connection has one PD. The operations take ordinary slices. If a slice lies within a region of the connection's
+// PD, the device uses it directly. Any other slice is copied. The peer can reach only the regions that the program has
+// registered with remote access, and names them with a work.Remote. [Conn.Do] and a few other calls take a scatter-gather
+// element (SGE) instead of a slice, which is a range of a region.
+//
+// # Cancellation
+//
+// When a call returns, the caller may reuse its buffer, even if the call was canceled. What else a cancellation does
+// depends on how far the call had got:
+//
+//   - If the operation had not been handed to the device, nothing has happened.
+//   - If the device has only a copy of the data, the call stops waiting, and its error matches [ErrMayComplete].
+//   - If the device is using the caller's registered memory, the connection ends, because nothing else gets that memory
+//     back.
+//
+// An operation that the device reports as failed also ends the connection.
 package qp
 
 import (
@@ -23,7 +39,7 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A Conn is a connected reliable queue pair. It must be closed, even after it has failed.
+// A Conn is a reliable connection to one peer. It must be closed, even after it has failed.
 type Conn struct {
 	conn   *session.Conn
 	errors tally.Errors
@@ -47,13 +63,14 @@ type Message struct {
 	Len    int // bytes in the buffer
 	Imm    uint32
 	HasImm bool
-	// IsWrite is set for the notice of a WriteImm, whose data is in the region that it named. Len is 0.
+	// IsWrite says that the message is the notice of the peer's WriteImm. The data is then in the region that the peer named,
+	// and Len is 0.
 	IsWrite bool
 }
 
-// Send sends p as one message, and returns when the peer's device has it. It waits
-// while the peer is too many messages behind (see Config.RecvDepth). A message larger than the peer's
-// Config.MaxMessage is refused.
+// Send sends p as one message, and returns when the peer's device has received it. It waits if the peer already has
+// Config.RecvDepth messages that it has not received. It refuses a message that is larger than the peer's
+// Config.MaxMessage.
 func (c *Conn) Send(ctx context.Context, p []byte) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.Send").End()
@@ -61,7 +78,7 @@ func (c *Conn) Send(ctx context.Context, p []byte) error {
 	return c.named("send", c.conn.Send(ctx, work.OpSend, p, 0))
 }
 
-// SendImm is Send with a number that arrives beside the data.
+// SendImm is like Send, but also sends an immediate value, which the peer finds in Message.Imm.
 func (c *Conn) SendImm(ctx context.Context, p []byte, imm uint32) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.SendImm").End()
@@ -69,11 +86,11 @@ func (c *Conn) SendImm(ctx context.Context, p []byte, imm uint32) error {
 	return c.named("send", c.conn.Send(ctx, work.OpSendImm, p, imm))
 }
 
-// Recv waits for the next message and puts it into p. If p is too short, it returns
-// the message's description with io.ErrShortBuffer, and keeps the message for the next call.
+// Recv waits for the next message and puts it into p. If p is too short, Recv returns the message's description with
+// io.ErrShortBuffer, and keeps the message for the next call.
 //
-// Messages that arrived before the connection ended are still delivered. After them
-// comes io.EOF if the peer called Shutdown, and otherwise the connection's error.
+// Recv still delivers the messages that arrived before the connection ended. After those, it returns io.EOF if the peer
+// called Shutdown, and otherwise the connection's error.
 func (c *Conn) Recv(ctx context.Context, p []byte) (Message, error) {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.Recv").End()
@@ -85,8 +102,8 @@ func (c *Conn) messageOf(result session.Result) (Message, error) {
 	return Message{Len: result.Len, Imm: result.Imm, HasImm: result.HasImm, IsWrite: result.IsWrite}, c.named("receive", result.Err)
 }
 
-// Write writes p, of any length, to the start of dst. The peer's program is not told.
-// After an error, any part of it may have been written.
+// Write writes p, which may have any length, to the start of the peer's memory dst. The peer's program is not notified.
+// After an error, any part of p may have been written.
 func (c *Conn) Write(ctx context.Context, dst work.Remote, p []byte) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.Write").End()
@@ -94,7 +111,7 @@ func (c *Conn) Write(ctx context.Context, dst work.Remote, p []byte) error {
 	return c.named("write", c.conn.Transfer(ctx, work.OpWrite, dst, p, 0))
 }
 
-// WriteImm is Write after which the peer's Recv gets a message with imm.
+// WriteImm is like Write, but notifies the peer: once the data is in place, the peer's Recv returns a message with imm.
 func (c *Conn) WriteImm(ctx context.Context, dst work.Remote, p []byte, imm uint32) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.WriteImm").End()
@@ -102,7 +119,7 @@ func (c *Conn) WriteImm(ctx context.Context, dst work.Remote, p []byte, imm uint
 	return c.named("write", c.conn.Transfer(ctx, work.OpWriteImm, dst, p, imm))
 }
 
-// Read fills p, of any length, from the start of src.
+// Read fills p, which may have any length, from the start of the peer's memory src.
 func (c *Conn) Read(ctx context.Context, src work.Remote, p []byte) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.Read").End()
@@ -110,8 +127,8 @@ func (c *Conn) Read(ctx context.Context, src work.Remote, p []byte) error {
 	return c.named("read", c.conn.Transfer(ctx, work.OpRead, src, p, 0))
 }
 
-// FetchAdd adds delta to the aligned 8-byte word at the start of at, and returns its
-// old value. It is atomic against other atomics through the peer's device, but not against the peer's CPU.
+// FetchAdd adds delta to the 8-byte word at the start of at, which must be aligned, and returns the word's old value. It
+// is atomic with respect to other atomics that go through the peer's device, but not with respect to the peer's CPU.
 func (c *Conn) FetchAdd(ctx context.Context, at work.Remote, delta uint64) (old uint64, err error) {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.FetchAdd").End()
@@ -120,7 +137,8 @@ func (c *Conn) FetchAdd(ctx context.Context, at work.Remote, delta uint64) (old 
 	return old, c.named("fetch-add", err)
 }
 
-// CompareSwap stores swap in the word if it equals compare, and returns its old value. The rest is as for FetchAdd.
+// CompareSwap stores swap in the word at the start of at if that word equals compare, and returns the word's old value.
+// The rules of FetchAdd for alignment and atomicity apply.
 func (c *Conn) CompareSwap(ctx context.Context, at work.Remote, compare, swap uint64) (old uint64, err error) {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.CompareSwap").End()
@@ -129,10 +147,12 @@ func (c *Conn) CompareSwap(ctx context.Context, at work.Remote, compare, swap ui
 	return old, c.named("compare-swap", err)
 }
 
-// Do posts requests in order, with at most one doorbell for every 16 that fit the queue, and waits for
-// them all. If one is malformed, none is posted. Each may have 4 SGEs or 88 inline
-// bytes. IDs and the Unsignaled flag are ignored. If any has an SGE, cancelling Do once the first
-// is posted ends the connection. Start has a wait that can be cancelled freely.
+// Do posts several requests in order, and waits for them all. That is cheaper than a call for each, because up to 16
+// requests share one notification of the device. If any request is malformed, none is posted. Each request may have up to
+// 4 SGEs or 88 inline bytes. Do ignores the requests' IDs and the flag Unsignaled.
+//
+// If any request has an SGE, canceling Do after the first was posted ends the connection. Use Start if you need a wait
+// that can be canceled without that.
 func (c *Conn) Do(ctx context.Context, reqs ...work.Send) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.Do").End()
@@ -140,14 +160,14 @@ func (c *Conn) Do(ctx context.Context, reqs ...work.Send) error {
 	return c.named("do requests", c.conn.Do(ctx, reqs...))
 }
 
-// Shutdown ends this side's messages: the peer receives all that were sent, and then
-// io.EOF. It returns when the peer's device has them. Recv, Read, Write and atomics
-// keep working, and cancelling it does not end the connection.
+// Shutdown ends this side's messages: the peer receives all that were sent, and then io.EOF. Shutdown returns when the
+// peer's device has those messages. Recv, Read, Write and the atomics keep working afterwards. Canceling Shutdown does not
+// end the connection.
 func (c *Conn) Shutdown(ctx context.Context) error { return c.named("shut down", c.conn.Shutdown(ctx)) }
 
-// Close ends the connection. Pending calls fail with uverbs.ErrClosed, and the peer's
-// with ErrPeerClosed, except for the sends of messages that this side has received: it
-// is safe right after Recv. Without a Domain it also closes the PD and the regions in it.
+// Close ends the connection. This side's pending calls fail with uverbs.ErrClosed, and the peer's fail with ErrPeerClosed.
+// The peer's Send still succeeds if this side has received its message, so it is safe to call Close right after Recv. If
+// the connection has no Domain, Close also closes its PD and the regions in it.
 func (c *Conn) Close() error {
 	err := c.conn.Close()
 	for _, t := range c.totals {
@@ -156,7 +176,7 @@ func (c *Conn) Close() error {
 	return err
 }
 
-// Done is closed when the connection has ended, for whatever reason.
+// Done returns a channel that is closed when the connection has ended, for whatever reason.
 func (c *Conn) Done() <-chan struct{} { return c.conn.Done() }
 
 // Err returns why the connection ended, or nil while it works.
@@ -168,11 +188,12 @@ func (c *Conn) PD() *uverbs.PD { return c.conn.Domain().PD() }
 // PeerData returns the peer's Config.UserData, or the answer of its accept hook.
 func (c *Conn) PeerData() []byte { return c.conn.PeerData() }
 
-// LocalAddr returns this side's address. After Dial or Listen it is the one by which the two have met,
-// perhaps over TCP. Otherwise it is the GID, with port 0. Info has the GID in every case.
+// LocalAddr returns this side's address. For a connection from Dial or a Listener, that is the address at which the two
+// sides met, perhaps over TCP. For any other connection it is the GID, which is the RDMA port's own address, with port 0.
+// Info gives the GID in every case.
 func (c *Conn) LocalAddr() netip.AddrPort { return c.conn.LocalAddr() }
 
-// RemoteAddr returns the peer's address, as LocalAddr does this side's.
+// RemoteAddr returns the peer's address, in the same form as LocalAddr.
 func (c *Conn) RemoteAddr() netip.AddrPort { return c.conn.RemoteAddr() }
 
 // Info holds the settings in force on a connection.
@@ -181,7 +202,7 @@ type Info struct {
 
 	Device string
 	QPN    uint32
-	// QP is the queue pair's state, addresses, MTU and timers; zero once the connection has ended.
+	// QP has the queue pair's state, addresses, MTU and timers. It is zero once the connection has ended.
 	QP uverbs.QPAttr
 
 	MaxSend   int // the largest message that the peer takes

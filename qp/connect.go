@@ -12,19 +12,22 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// Dial connects to a Listener at "host:port". It uses the kernel's connection manager, or meets the
-// peer over TCP if the address has no RDMA. The addresses of a name are tried until one answers.
-// When it returns, data has crossed the RDMA path both ways. A port without a listener gives
-// syscall.ECONNREFUSED, and a listener's refusal a *RejectError.
+// Dial connects to a Listener at "host:port". It uses the kernel's RDMA connection manager, or runs the handshake over TCP
+// if the address has no RDMA. If the host is a name, Dial tries its addresses until one answers. When Dial returns, data
+// has crossed the RDMA path in both directions.
+//
+// If nothing listens on the port, the error matches syscall.ECONNREFUSED. If the listener refuses the connection, the
+// error is a *RejectError.
 func Dial(ctx context.Context, addr string, config Config) (*Conn, error) {
 	conn, err := session.Dial(ctx, addr, config.session())
 	return concludeHandshake(conn, err, &config)
 }
 
-// Handshake connects to the peer at the other end of stream, which calls it too.
-// The two find a pair of RDMA ports that reach each other, whatever network the stream uses.
-// It needs no connection manager, and over TLS it authenticates the peer. The stream
-// stays the caller's, without deadlines, and is not needed afterwards.
+// Handshake connects to the peer at the other end of stream. The peer must call Handshake too. The two sides find a pair
+// of RDMA ports that reach each other, whatever network the stream uses. Handshake needs no connection manager, and a TLS
+// stream authenticates the peer.
+//
+// The caller still owns the stream afterwards, and may close it. Handshake clears the stream's deadlines.
 func Handshake(ctx context.Context, stream net.Conn, config Config) (*Conn, error) {
 	conn, err := session.Handshake(ctx, stream, config.session())
 	return concludeHandshake(conn, err, &config)
@@ -39,16 +42,24 @@ func Loopback(config Config) (*Conn, error) {
 	return newConn(conn, config.totals()), nil
 }
 
-// A Listener accepts connections. A slow or broken handshake affects no other. It holds up to
-// Config.Backlog connections that are in their handshake or wait for Accept. The Dial of the latter has returned.
+// A Listener accepts connections. A slow or broken handshake does not affect the others.
+//
+// A Listener holds up to Config.Backlog connections that are in their handshake or are waiting for Accept. The peer's Dial
+// returns as soon as the handshake is over, without waiting for Accept. Up to 4,096 further dialers wait for their turn,
+// and any more are rejected with that reason.
+//
+// The listener drops a dialer that has kept it waiting for Config.HandshakeTimeout. It drops one after only 3 s if other
+// dialers are waiting and no handshake has ended meanwhile. The time that a dialer spends waiting for the listener does
+// not count. The dialers that have not yet sent their user data can tie up at most a quarter of the limit on locked
+// memory, or the buffers of one connection if that is more.
 type Listener struct {
 	listener *session.Listener
 	totals   totals
 	outer    *totals // of its Domain, or of the process
 }
 
-// Listen listens at "host:port". An empty host stands for every address, and port 0 for a free one.
-// On an address without RDMA, it takes that TCP port to meet its dialers.
+// Listen listens at "host:port". An empty host stands for every address, and port 0 for a free port. If the address has no
+// RDMA, Listen takes that TCP port and runs its handshakes there.
 func Listen(addr string, config Config) (*Listener, error) {
 	l, settings := &Listener{outer: config.totals()}, config.session()
 	settings.HandshakeFailed = func(err error) {
@@ -75,15 +86,17 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 // Addr returns the address that is listened on.
 func (l *Listener) Addr() netip.AddrPort { return l.listener.Addr() }
 
-// Close stops listening, and closes the connections that wait for Accept. Those that it has returned carry on.
+// Close stops listening, and closes the connections that are waiting for Accept. The connections that Accept has returned
+// stay open.
 func (l *Listener) Close() error { return l.listener.Close() }
 
-// A Pending is one end of a connection to a program with a handshake of its own.
+// A Pending is one end of a future connection to a program that has its own way of exchanging endpoints, such as a C
+// program that uses libibverbs.
 //
-// Such a connection carries only the caller's requests and keep-alive probes, which
-// are empty writes: turn those off if the peer's queue pair denies remote writes. The
-// peer's buffers are unknown, so a Send waits until it has posted one, and ends the
-// connection if that is too small. Shutdown tells the peer nothing.
+// Such a connection carries only the caller's requests, and keep-alive probes. The probes are empty writes, so turn them
+// off if the peer's queue pair denies remote writes. The library knows nothing of the peer's receive buffers. A Send
+// therefore waits until the peer has posted a buffer, and ends the connection if that buffer is too small. Shutdown tells
+// the peer nothing.
 type Pending struct {
 	mu        sync.Mutex
 	conn      *session.Conn
@@ -91,7 +104,8 @@ type Pending struct {
 	totals    *totals
 }
 
-// Prepare creates a queue pair, with its receive buffers posted.
+// Prepare creates a queue pair that is not yet connected, and posts its receive buffers. It has buffers of its own even in
+// a Domain.
 func Prepare(config Config) (*Pending, error) {
 	foreign := config.session()
 	foreign.Foreign, foreign.OwnBuffers = true, true
@@ -108,8 +122,8 @@ func (p *Pending) Endpoint() uverbs.Endpoint { return p.conn.Endpoint() }
 // PD returns the protection domain that the connection will have.
 func (p *Pending) PD() *uverbs.PD { return p.conn.Domain().PD() }
 
-// Connect connects to the peer's endpoint. The zero fields of config are those of
-// Config.QP. After an error it can be tried again.
+// Connect connects to the peer's endpoint. The zero fields of config are taken from Config.QP. After an error, Connect can
+// be called again.
 func (p *Pending) Connect(remote uverbs.Endpoint, config uverbs.ConnectConfig) (*Conn, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -123,7 +137,7 @@ func (p *Pending) Connect(remote uverbs.Endpoint, config uverbs.ConnectConfig) (
 	return newConn(p.conn, p.totals), nil
 }
 
-// Close releases the queue pair, unless Connect has turned it into a Conn. So it is safe to defer.
+// Close releases the queue pair. It does nothing once Connect has succeeded, so it is safe to defer.
 func (p *Pending) Close() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()

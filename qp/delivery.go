@@ -9,7 +9,8 @@ import (
 	"github.com/pureverbs/pureverbs/internal/lease"
 )
 
-// A Delivery is a message on one of a Domain's connections, or the news that no more will come on it.
+// A Delivery is a message on one of a Domain's connections, or a report that no more messages will come on that
+// connection.
 type Delivery struct {
 	_ struct{}
 
@@ -17,14 +18,15 @@ type Delivery struct {
 	// Message describes the message, and Data is its bytes, which are valid until Release.
 	Message
 	Data []byte
-	// Err is nil for a message. It is io.EOF after the last message of a peer that has called Shutdown.
-	// Once the connection has ended it is Conn.Err: that Delivery is the connection's last, and the time to close it.
+	// Err is nil for a message. It is io.EOF after the last message of a peer that has called Shutdown. When the connection
+	// has ended, Err is the connection's error. That Delivery is the connection's last, and the program should then close the
+	// connection.
 	Err error
 
 	lease lease.Lease[loan]
 }
 
-// A loan is a receive buffer that the program has.
+// A loan is a receive buffer that the program has not released yet.
 type loan struct {
 	conn    *session.Conn
 	message session.Message
@@ -32,11 +34,11 @@ type loan struct {
 
 var loans lease.Pool[loan]
 
-// Recv waits for the next message on any of the domain's connections, and lends it without a copy. So one goroutine,
-// or a few, can serve all clients. Each connection's messages come in their order, and the connections take turns.
-// It leaves out connections with DirectRecv, and those that the program has closed.
+// Recv waits for the next message on any of the domain's connections, and lends it to the caller without a copy. One
+// goroutine, or a few, can thus serve all clients. Each connection's messages come in order, and the connections take
+// turns. Recv ignores connections that use DirectRecv, and those that the program has closed.
 //
-// It returns an error only if ctx ends, which loses nothing, or if the domain is closed.
+// Recv returns an error only if the domain is closed or ctx ends. No message is lost when ctx ends.
 func (d *Domain) Recv(ctx context.Context) (Delivery, error) {
 	a, err := d.domain.Next(ctx)
 	if err != nil {
@@ -52,7 +54,8 @@ func (d *Domain) Recv(ctx context.Context) (Delivery, error) {
 	return delivery, nil
 }
 
-// Release gives the buffer back, and lets the peer send another message. It does nothing the second time, or if Err is set.
+// Release gives the message's buffer back, which lets the peer send another message. It does nothing on a second call, or
+// if Err is set.
 func (d Delivery) Release() {
 	if l, held := d.lease.End(); held {
 		l.conn.Release(&l.message)

@@ -9,30 +9,31 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// Besides these, errors match the sentinels of package uverbs and the statuses of package work.
+// The errors of this package match these sentinels, the sentinels of package uverbs, or the statuses of package work.
 var (
-	// ErrPeerClosed means that the peer called Close. A side with DirectRecv or from
-	// Prepare is not told so, and gets the error that a dead peer would cause.
+	// ErrPeerClosed means that the peer called Close. A connection that uses DirectRecv or comes from Prepare cannot be told
+	// that, and gets the error that a dead peer would cause.
 	ErrPeerClosed = session.ErrPeerClosed
-	// ErrInterrupted means that the connection ended because another call was cancelled while the device had its memory.
+	// ErrInterrupted means that the connection ended because another call was canceled while the device was using that call's
+	// memory.
 	ErrInterrupted = session.ErrInterrupted
-	// ErrMayComplete accompanies a context's error if the operation was posted, and only the wait for it
-	// was given up. The connection goes on, and the message, write or atomic may still take effect at the peer.
+	// ErrMayComplete accompanies a context's error if the operation had been posted, and the call only stopped waiting for it.
+	// The connection stays up, and the message, write or atomic may still take effect at the peer.
 	ErrMayComplete = session.ErrMayComplete
-	// ErrProtocol means that the peer is not a matching pureverbs program, or sent what none would.
+	// ErrProtocol means that the peer is not a matching pureverbs program, or sent something that no correct program would.
 	ErrProtocol = session.ErrProtocol
 )
 
 // A RejectError is the peer's refusal of a connection. It matches uverbs.ErrRejected.
 type RejectError struct {
-	// Reason is the text of the error that the peer's accept hook returned, or of
-	// the one that kept the peer from making its end.
+	// Reason is the text of the error that the peer's accept hook returned, or of the error that kept the peer from creating
+	// its end of the connection.
 	Reason string
 
 	text string
 }
 
-// Error returns the whole story, with the reason quoted.
+// Error says which call was rejected, and quotes the reason.
 func (e *RejectError) Error() string {
 	if e.text == "" {
 		return (&session.RejectError{Reason: e.Reason}).Error()

@@ -7,10 +7,9 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// These calls take a range of a region of the connection's PD, from uverbs.MR.Slice. The CPU never touches it,
-// so they are the way to use device memory and dma-bufs. Cancelling one that the device has begun ends the connection.
-
-// SendFrom is Send for a range of a region, such as GPU memory.
+// SendFrom is like Send for a range of a region, which uverbs.MR.Slice returns. The region must be in the connection's PD.
+// The CPU never touches the range, so SendFrom, RecvInto, WriteFrom and ReadInto are the way to use GPU memory and
+// dma-bufs. Canceling one of them after the device has begun ends the connection.
 func (c *Conn) SendFrom(ctx context.Context, src work.SGE) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.SendFrom").End()
@@ -18,7 +17,8 @@ func (c *Conn) SendFrom(ctx context.Context, src work.SGE) error {
 	return c.named("send", c.conn.Do(ctx, work.Send{Op: work.OpSend, Local: []work.SGE{src}}))
 }
 
-// RecvInto is Recv for a range of a region, on a connection with Config.DirectRecv. A message that does not fit ends the connection.
+// RecvInto is like Recv for a range of a region (see SendFrom). The connection must use Config.DirectRecv. A message that
+// does not fit the range ends the connection.
 func (c *Conn) RecvInto(ctx context.Context, dst work.SGE) (Message, error) {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.RecvInto").End()
@@ -26,7 +26,7 @@ func (c *Conn) RecvInto(ctx context.Context, dst work.SGE) (Message, error) {
 	return c.messageOf(c.conn.RecvInto(ctx, dst))
 }
 
-// WriteFrom is Write for a range of a region, such as GPU memory.
+// WriteFrom is like Write for a range of a region (see SendFrom).
 func (c *Conn) WriteFrom(ctx context.Context, dst work.Remote, src work.SGE) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.WriteFrom").End()
@@ -34,7 +34,7 @@ func (c *Conn) WriteFrom(ctx context.Context, dst work.Remote, src work.SGE) err
 	return c.named("write", c.conn.TransferSGE(ctx, work.OpWrite, dst, src))
 }
 
-// ReadInto is Read for a range of a region, such as GPU memory. The region needs uverbs.LocalWrite.
+// ReadInto is like Read for a range of a region (see SendFrom). The region needs uverbs.LocalWrite.
 func (c *Conn) ReadInto(ctx context.Context, src work.Remote, dst work.SGE) error {
 	if trace.IsEnabled() {
 		defer trace.StartRegion(ctx, "qp.ReadInto").End()

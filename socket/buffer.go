@@ -10,7 +10,7 @@ import (
 
 // A Buffer is registered memory from a Sender's pool, for one message.
 type Buffer struct {
-	// Data is the message. It starts empty, with a capacity of Config.BufferSize: append to it, or reslice it.
+	// Data is the message. It starts empty, with a capacity of Config.BufferSize. Append to it, or reslice it.
 	Data []byte
 
 	sender *Sender
@@ -19,7 +19,7 @@ type Buffer struct {
 	out    bool     // whether the program has it; guarded by the sender's lock
 }
 
-// Buffer takes a buffer from the pool, waiting for one if need be. Pass it to SendBuffer, or Release it.
+// Buffer takes a buffer from the pool, and waits for one if necessary. Pass the buffer to SendBuffer, or call its Release.
 func (s *Sender) Buffer(ctx context.Context) (*Buffer, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -31,7 +31,7 @@ func (s *Sender) Buffer(ctx context.Context) (*Buffer, error) {
 	return s.takeBuffer()
 }
 
-// TryBuffer is Buffer that returns ErrNoRoom in place of waiting.
+// TryBuffer is like Buffer, but returns ErrNoRoom instead of waiting.
 func (s *Sender) TryBuffer() (*Buffer, error) {
 	s.set.Poll()
 	s.mu.Lock()
@@ -48,7 +48,7 @@ func (s *Sender) takeBuffer() (*Buffer, error) {
 		return nil, ErrNoRoom
 	}
 	b := s.free[last]
-	if b.memory == nil { // TCP needs no registration, and so can wait until now
+	if b.memory == nil { // over TCP, memory needs no registration, so it is allocated on first use
 		b.memory = make([]byte, s.config.BufferSize)
 	}
 	s.free, b.out, b.Data = s.free[:last], true, b.memory[:0]
@@ -70,10 +70,9 @@ func (s *Sender) putBuffer(b *Buffer) {
 	s.freed.Signal()
 }
 
-// SendBuffer sends b.Data as one message. It never waits and never lacks room. The
-// buffer goes back into the pool when the message is sent or has failed; later calls,
-// Flush and Close report a failure. If the error matches uverbs.ErrInvalid, the
-// buffer is still the caller's.
+// SendBuffer sends b.Data as one message. It never waits, and never returns ErrNoRoom. The buffer returns to the pool once
+// the message was sent or has failed. Later sends, Flush and Close report such a failure. If SendBuffer's error matches
+// uverbs.ErrInvalid, the caller still owns the buffer.
 func (s *Sender) SendBuffer(b *Buffer) error {
 	if err := s.admitBuffer(b); err != nil {
 		return s.meter.failed(s.opError("send", err))
@@ -118,7 +117,7 @@ func (s *Sender) admitBuffer(b *Buffer) error {
 	return nil
 }
 
-// bufferDone is how a transport gives a buffer back.
+// bufferDone is called by a transport when it has finished with a buffer.
 func (s *Sender) bufferDone(b *Buffer, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -20,39 +20,41 @@ const MaxUserData = 55
 type Config struct {
 	_ struct{}
 
-	// Device is the RDMA device to use. By default a Sender takes the one on the route
-	// to its peer, and a Receiver serves all, with Buffers buffers for each.
+	// Device is the RDMA device to use. By default a Sender uses the device on the route to its peer. A Receiver by default
+	// serves all devices, and has a separate set of buffers for each.
 	Device *uverbs.Device
 	// LocalAddr is the address that a Sender connects from. Its port may be 0.
 	LocalAddr netip.AddrPort
-	// MeetOverTCP is as in Dialer for a Sender, and as in ListenConfig for a Receiver. So is Backlog for a Receiver.
+	// MeetOverTCP is Dialer.MeetOverTCP for a Sender, and ListenConfig.MeetOverTCP for a Receiver.
 	MeetOverTCP bool
-	Backlog     int
+	// Backlog is ListenConfig.Backlog for a Receiver.
+	Backlog int
 
-	// Buffers is the number of buffers in a Sender's pool, or shared by a Receiver's
-	// peers; 32 by default and at most 4,096.
+	// Buffers is the number of buffers in a Sender's pool, or the number that a Receiver's peers share. The default is 32, and
+	// the limit is 4,096. Over TCP, each peer adds one buffer to a Receiver.
 	Buffers int
-	// BufferSize is the size of each, and so the largest message that a Receiver takes;
-	// 64 KiB by default and at least 64 bytes. Together they must be under 2 GiB.
+	// BufferSize is the size of each buffer, and so of the largest message that a Receiver takes. The default is 64 KiB, and
+	// the minimum is 64 bytes. All the buffers together must be smaller than 2 GiB.
 	BufferSize int
-	// SendDepth is how many keys may be between Send and Completed; 128 by default and at most 4,000.
+	// SendDepth is how many keys may have been passed to Send and not yet returned by Completed. The default is 128, and the
+	// limit is 4,000.
 	SendDepth int
-	// MaxParts is the most parts in one Send; 4 by default. Devices allow about 30.
+	// MaxParts is the largest number of parts in one Send. The default is 4, and devices allow about 30.
 	MaxParts int
-	// MaxReply is the largest reply that a Sender takes; 256 bytes by default and at least 64.
+	// MaxReply is the size of the largest reply that a Sender takes. The default is 256 bytes, and the minimum is 64.
 	MaxReply int
 
-	// Linger is how long a Sender's Close waits for pending messages, and over TCP a Receiver's for
-	// its replies; 5 s by default, and not at all if negative.
+	// Linger is how long a Sender's Close waits for pending messages, and how long a Receiver's Close waits for its replies
+	// over TCP. The default is 5 s. If Linger is negative, Close does not wait.
 	Linger time.Duration
 	// KeepAlive, Spin and QP are as in Dialer.
 	KeepAlive time.Duration
 	Spin      time.Duration
 	QP        uverbs.ConnectConfig
 
-	// UserData is given to the peer on connecting. To libfabric it is the data of fi_connect or fi_accept.
+	// UserData is sent to the peer when connecting. A libfabric peer sees it as the data of fi_connect or fi_accept.
 	UserData []byte
-	// Logger, if set, is told of failed handshakes and RDMA connections at level Warn.
+	// Logger, if set, logs failed handshakes and failed RDMA connections at level Warn.
 	Logger *slog.Logger
 }
 

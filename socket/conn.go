@@ -22,8 +22,8 @@ type transport interface {
 	CloseWrite() error
 }
 
-// A Conn is the net.Conn that a Dialer or a Listener returns. On either transport
-// its addresses are *net.TCPAddr, and its errors but io.EOF are *net.OpError.
+// A Conn is the net.Conn that a Dialer or a Listener returns. Over both RDMA and TCP, its addresses are *net.TCPAddr
+// values, and its errors other than io.EOF are *net.OpError values.
 type Conn struct {
 	transport transport
 	fallback  error
@@ -31,8 +31,8 @@ type Conn struct {
 
 	// Over TCP, these tell Close what to wait for.
 	writes   atomic.Int32 // under way
-	timedOut atomic.Bool  // whether the last one has
-	broken   atomic.Bool  // whether one has reported the end of the connection
+	timedOut atomic.Bool  // whether the last write timed out
+	broken   atomic.Bool  // whether a write has reported the end of the connection
 	shut     atomic.Bool
 }
 
@@ -62,19 +62,19 @@ func (c *Conn) Transport() string {
 	return networkTCP
 }
 
-// TCP returns the connection beneath one whose Transport is "tcp", for settings such as SetNoDelay.
-// Over RDMA it returns nil. Write to c and close c, so that Close can tell what was lost.
+// TCP returns the underlying connection if Transport is "tcp", for settings such as SetNoDelay. Over RDMA it returns nil.
+// Keep reading, writing and closing through c, so that Stats is right and Close can report lost data.
 func (c *Conn) TCP() *net.TCPConn {
 	tcp, _ := c.transport.(*net.TCPConn)
 	return tcp
 }
 
-// Fallback returns why a dial of the network "auto" ended up on TCP, and otherwise nil.
+// Fallback returns the reason why a dial of the network "auto" used TCP. For any other connection it returns nil.
 func (c *Conn) Fallback() error { return c.fallback }
 
-// Read reads what has arrived, waiting for at least one byte. After the last byte
-// it returns io.EOF if the peer called Close or CloseWrite. If the RDMA peer died,
-// the error matches syscall.ECONNRESET.
+// Read reads the data that has arrived, and waits for at least one byte. After the last byte it returns io.EOF if the peer
+// called Close or CloseWrite. If an RDMA peer died, the error matches syscall.ECONNRESET. A peer that breaks the protocol
+// ends the connection, with ErrProtocol unless the device has refused the peer's request first.
 func (c *Conn) Read(p []byte) (int, error) {
 	if s, isRDMA := c.transport.(*stream); isRDMA {
 		return s.Read(p)
@@ -95,7 +95,9 @@ func (c *Conn) countTCP(f *flow, bytes int64, err error) {
 	_ = c.meter.failed(err)
 }
 
-// Write returns once p is copied and on its way. It waits while the peer's buffer is full.
+// Write returns once p has been copied and is on its way. It waits while the peer's buffer is full. Over RDMA, a writer
+// can always get at least half of BufferSize ahead of the reader, whatever the size of its writes. If the two sides set
+// different sizes, the smaller one counts. After CloseWrite, or after the peer's Close, the error matches syscall.EPIPE.
 func (c *Conn) Write(p []byte) (int, error) {
 	if s, isRDMA := c.transport.(*stream); isRDMA {
 		return s.Write(p)
@@ -115,7 +117,8 @@ func (c *Conn) wrote(bytes int64, err error) {
 	c.writes.Add(-1)
 }
 
-// ReadFrom writes what r yields until io.EOF. Over RDMA, r reads straight into registered memory.
+// ReadFrom writes the data of r until io.EOF. Over RDMA, r reads straight into the registered send buffers. Only one
+// ReadFrom at a time can do that, and concurrent calls make an extra copy.
 func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	source, _ := r.(*Conn)
 	if source != nil {
@@ -130,7 +133,7 @@ func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	return n, err
 }
 
-// WriteTo reads until io.EOF. Over RDMA, w is given the receive buffers themselves.
+// WriteTo writes the connection's data to w until io.EOF. Over RDMA, it passes the receive buffers to w without a copy.
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 	target, _ := w.(*Conn)
 	if target != nil {
@@ -149,8 +152,8 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 // The peer is not told, so its writes wait once this side's buffer is full.
 func (c *Conn) CloseRead() error { return c.transport.CloseRead() }
 
-// CloseWrite ends this side's data: the peer reads all that was written, and then io.EOF.
-// Over RDMA it waits and reports as Close does. Over TCP it leaves both to Close.
+// CloseWrite ends this side's data: the peer reads all that was written, and then io.EOF. Over RDMA, CloseWrite waits for
+// the peer's acknowledgement and reports lost data, as Close does. Over TCP only Close does that.
 func (c *Conn) CloseWrite() error {
 	err := c.transport.CloseWrite()
 	if err == nil {
@@ -159,11 +162,15 @@ func (c *Conn) CloseWrite() error {
 	return err
 }
 
-// Close is CloseWrite that also frees the connection, and fails pending calls with
-// net.ErrClosed. It waits up to 10 s for the peer's machine to acknowledge all that was
-// written, and returns an error if any is missing, unless a write has reported the end of
-// the connection already. Over RDMA that takes a round trip whether or not the peer reads.
-// Over TCP it works on Linux only, and does not wait if it interrupts a write or follows a timeout.
+// Close ends this side's data as CloseWrite does, frees the connection, and makes pending calls fail with net.ErrClosed.
+//
+// Close waits up to 10 s for the peer's machine to acknowledge all that was written. If any bytes are missing, it returns
+// an error with their number, unless a write has already reported the end of the connection. That includes bytes written
+// to a peer that had already closed, such as the closing alert of TLS.
+//
+// Over RDMA the wait takes one round trip, whether or not the peer reads. Over TCP, Close does not wait if it interrupts a
+// write or follows a write's timeout. On systems other than Linux, closing a TCP connection behaves as it does in package
+// net.
 func (c *Conn) Close() error {
 	defer c.meter.close()
 	tcp := c.TCP()
@@ -183,7 +190,7 @@ func (c *Conn) LocalAddr() net.Addr { return c.transport.LocalAddr() }
 // RemoteAddr returns the peer's address.
 func (c *Conn) RemoteAddr() net.Addr { return c.transport.RemoteAddr() }
 
-// SetDeadline sets both deadlines, as for any net.Conn. One that passes does not harm the connection.
+// SetDeadline sets the read and write deadlines, as for any net.Conn. A deadline that passes does not harm the connection.
 func (c *Conn) SetDeadline(t time.Time) error { return c.transport.SetDeadline(t) }
 
 // SetReadDeadline sets the deadline of pending and future reads.

@@ -8,11 +8,11 @@ import (
 	"time"
 )
 
-// A deadline is the context under which one direction of a stream waits in the engine.
+// A deadline is the context.Context with which one direction of a stream waits in the engine.
 //
-// Unlike other contexts it can be revived, without allocating. So Done is not
-// closed but gets a token, which may be stale. That does for one waiter at a time
-// who asks Err after waking, as the engine's do.
+// Unlike other contexts, it can become live again after it has expired, without allocating. Its Done channel is therefore
+// never closed, but gets a token, which may be stale. That works for one waiter at a time, if the waiter checks Err after
+// waking, as the engine's waiters do.
 type deadline struct {
 	wake chan struct{}
 	err  atomic.Pointer[error]
@@ -73,7 +73,7 @@ func (d *deadline) expire() {
 	d.update()
 }
 
-// end fails all waits from now on with err, or with net.ErrClosed once that was given.
+// end makes all waits fail with err from now on. A later call replaces that error only with net.ErrClosed.
 func (d *deadline) end(err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -25,27 +25,28 @@ type Dialer struct {
 	Device *uverbs.Device
 	// LocalAddr is the address to connect from. Its port may be 0.
 	LocalAddr netip.AddrPort
-	// MeetOverTCP has the network "rdma" meet the peer over TCP on any address, and not only on one without RDMA.
+	// MeetOverTCP makes the network "rdma" run its handshake over TCP on any address, and not only on an address without RDMA.
+	// The data still goes over RDMA.
 	MeetOverTCP bool
 	// Timeout limits a whole dial. By default only the context does.
 	Timeout time.Duration
-	// FallbackDelay is how long "auto" waits for RDMA before it turns to TCP; 2 s by
-	// default, and never more than half of the time that the dial has.
+	// FallbackDelay is how long the network "auto" waits for RDMA before it tries TCP. The default is 2 s. The dial never
+	// waits for more than half of the time until its deadline.
 	FallbackDelay time.Duration
 
-	// BufferSize is how many bytes an RDMA peer can write ahead of Read, from 16 KiB
-	// to 64 MiB. The default is 512 KiB, or a 64th of the limit on locked memory if
-	// that is less. A stream locks between 1.3 and 1.7 times as much.
+	// BufferSize is how many bytes an RDMA peer can write ahead of Read, from 16 KiB to 64 MiB. The default is 512 KiB, or a
+	// 64th of the limit on locked memory if that is less. A stream locks between 1.3 and 1.7 times BufferSize.
 	BufferSize int
-	// KeepAlive is how long the connection may be idle before the peer is probed. By
-	// default that is 1.5 s over RDMA and as in package net over TCP; never if negative.
+	// KeepAlive is how long the connection may be idle before the peer is probed. The default is 1.5 s over RDMA, and that of
+	// package net over TCP. A negative value turns probes off.
 	KeepAlive time.Duration
-	// Spin is how long a waiting call polls the device before it parks; 50 µs by default, and not at all if negative.
+	// Spin is how long a waiting call polls the device before it parks. The default is up to 50 µs. With a negative value,
+	// calls park at once.
 	Spin time.Duration
 	// QP sets the traffic class, MTU, timers and retries of an RDMA connection, as in package qp's Config.
 	QP uverbs.ConnectConfig
 
-	// Logger, if set, is told of fallbacks and failed RDMA connections at level Warn.
+	// Logger, if set, logs fallbacks to TCP and failed RDMA connections at level Warn.
 	Logger *slog.Logger
 }
 
@@ -59,11 +60,14 @@ func (d *Dialer) Dial(network, addr string) (net.Conn, error) {
 	return d.DialContext(context.Background(), network, addr)
 }
 
-// DialContext connects to "host:port", and returns a [*Conn]. The network is "rdma"; "tcp", "tcp4" or "tcp6";
-// or "auto" for RDMA if that works and else TCP. On an address without RDMA, "rdma" meets the peer
-// over TCP and then uses RDMA, while "auto" stays on TCP. ctx does not affect the connection.
+// DialContext connects to "host:port", and returns a [*Conn]. Once it has returned, ctx does not affect the connection.
+// The network is one of these:
 //
-// Package net/http always asks for "tcp", so give it a function that names the network.
+//   - "rdma" uses RDMA. On an address without RDMA, the two sides meet over TCP and then use RDMA.
+//   - "auto" uses RDMA if that works on the address, and otherwise TCP.
+//   - "tcp", "tcp4" and "tcp6" are those of package net.
+//
+// Package net/http always asks for "tcp", so give it a function that passes the network that you want.
 func (d *Dialer) DialContext(ctx context.Context, network, addr string) (net.Conn, error) {
 	if d.Timeout != 0 {
 		var cancel context.CancelFunc
@@ -120,7 +124,7 @@ func (d *Dialer) dialTCP(ctx context.Context, network, addr string) (*Conn, erro
 var errLoopback = fault.Explain(errors.Join(uverbs.ErrNoDevice, tally.NewError("loopback", "loopback address")),
 	"RDMA has no loopback interface; for RDMA within one host, dial the address of a device")
 
-// tryRDMA does not wait for the kernel to give up on a peer without a device, which takes a minute.
+// tryRDMA dials with a time limit, because the kernel takes a minute to give up on a peer that has no device.
 func (d *Dialer) tryRDMA(ctx context.Context, addr string, config session.Config) (*Conn, error) {
 	delay := cmp.Or(max(d.FallbackDelay, 0), defaultFallbackDelay)
 	if end, limited := ctx.Deadline(); limited {
@@ -128,7 +132,7 @@ func (d *Dialer) tryRDMA(ctx context.Context, addr string, config session.Config
 	}
 	attempt, cancel := context.WithTimeout(ctx, delay)
 	defer cancel()
-	// Over RDMA, such an address stands for that of a device, where another service may have the port.
+	// RDMA maps a loopback or wildcard address to a device's address, where another service may have the port.
 	if target, err := routing.LookUp(attempt, addr); err == nil && (target.Addrs[0].IsLoopback() || target.Addrs[0].IsUnspecified()) {
 		return nil, errLoopback
 	}

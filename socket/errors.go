@@ -12,12 +12,12 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// Besides these, errors match the sentinels of packages net, os and uverbs.
+// The errors of this package match these sentinels, or those of packages net, os and uverbs.
 var (
-	// ErrNoRoom means that a Sender cannot take a message now, and will later.
-	// It is not a failure. It matches uverbs.ErrQueueFull.
+	// ErrNoRoom means that a Sender cannot take a message now, but will be able to later. It is not a failure. It matches
+	// uverbs.ErrQueueFull.
 	ErrNoRoom = fault.Explain(uverbs.ErrQueueFull, "no room now: wait for earlier messages to complete")
-	// ErrProtocol means that the peer is not a matching program, or sent what none would.
+	// ErrProtocol means that the peer is not a matching program, or sent something that no correct program would.
 	ErrProtocol = session.ErrProtocol
 )
 
@@ -39,7 +39,7 @@ type aliased struct {
 
 func (e aliased) Unwrap() []error { return []error{e.error, e.alias} }
 
-// A timeoutError says that it is one itself, because net.OpError does not look deeper.
+// A timeoutError has a Timeout method, because net.OpError.Timeout asks only the error directly inside it.
 type timeoutError struct{ error }
 
 func (e timeoutError) Unwrap() error { return e.error }

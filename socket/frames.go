@@ -21,7 +21,8 @@ func greet(ctx context.Context, conn *net.TCPConn, own greeting) (peer greeting,
 	return peer, &frameReader{from: from, limit: own.limit}, err
 }
 
-// whileAlive runs transfer, and closes conn if ctx ends first, since part of a message may have gone.
+// whileAlive calls transfer, and closes conn if ctx ends first. The connection is unusable then, because part of a message
+// may have been sent.
 func whileAlive(ctx context.Context, conn io.Closer, transfer func() error) error {
 	if ctx.Done() == nil {
 		return transfer()

@@ -20,20 +20,21 @@ type ListenConfig struct {
 	// Device confines RDMA to one device. By default a request may come through any.
 	Device *uverbs.Device
 
-	// MeetOverTCP has the network "rdma" take the TCP port too, for dialers that know this host by an address
-	// without RDMA. A listener on such an address does so anyway, but one on every address only if this is set.
+	// MeetOverTCP makes the network "rdma" take the TCP port too, for dialers that know this host by an address without RDMA.
+	// A listener on such an address takes the TCP port anyway. A listener on a wildcard address takes it only if this field is
+	// set.
 	MeetOverTCP bool
-	// Backlog is how many RDMA connections may be in their handshake or wait for Accept: 128 by
-	// default, and at most 65,536. Further dialers wait for their turn.
+	// Backlog is how many RDMA connections may be in their handshake or be waiting for Accept. The default is 128, and the
+	// limit is 65,536. Further dialers wait for their turn.
 	Backlog int
 
-	// These are as in Dialer.
+	// BufferSize, KeepAlive, Spin and QP are as in Dialer.
 	BufferSize int
 	KeepAlive  time.Duration
 	Spin       time.Duration
 	QP         uverbs.ConnectConfig
 
-	// Logger, if set, is told of fallbacks, and of failed RDMA handshakes and connections, at level Warn.
+	// Logger, if set, logs fallbacks to TCP, failed RDMA handshakes and failed RDMA connections at level Warn.
 	Logger *slog.Logger
 }
 
@@ -73,10 +74,9 @@ func Listen(network, addr string) (net.Listener, error) {
 	return new(ListenConfig).Listen(context.Background(), network, addr)
 }
 
-// Listen listens at "host:port", and returns a [*Listener]. An empty host stands for
-// every address, and port 0 for a free one. The network is "rdma"; "tcp", "tcp4" or "tcp6";
-// or "auto" for both on the same port, and for TCP alone where the address has no RDMA.
-// ctx does not affect the listener.
+// Listen listens at "host:port", and returns a [*Listener]. An empty host stands for every address, and port 0 for a free
+// port. The network is "rdma", "tcp", "tcp4", "tcp6" or "auto". With "auto" the listener serves RDMA and TCP on the same
+// port, or only TCP if the address has no RDMA. Once Listen has returned, ctx does not affect the listener.
 func (c *ListenConfig) Listen(ctx context.Context, network, addr string) (net.Listener, error) {
 	l := &Listener{arrivals: make(chan arrival), expired: make(chan struct{})}
 	if err := l.open(ctx, c, network, addr); err != nil {
@@ -88,7 +88,7 @@ func (c *ListenConfig) Listen(ctx context.Context, network, addr string) (net.Li
 		l.addr = l.tcp.Addr().(*net.TCPAddr)
 		l.acceptors.Go(l.acceptTCP)
 	}
-	// The TCP of an in-process device is at another address.
+	// Prefer the RDMA address, because with a simulated device the TCP listener is on 127.0.0.1.
 	if l.rdma != nil && (l.tcp == nil || len(l.rdmaAddrs) == 1) {
 		l.addr = net.TCPAddrFromAddrPort(l.rdma.Addr())
 	}
@@ -135,7 +135,7 @@ func (l *Listener) acceptTCP() {
 	}
 }
 
-// serveRDMA gives every later Accept the error that ends the listener.
+// serveRDMA accepts RDMA connections. Once the RDMA listener has failed, it gives that error to every later Accept.
 func (l *Listener) serveRDMA() {
 	for l.ctx.Err() == nil {
 		l.offer(arrival{err: l.opError("accept", l.acceptUntilError(l.rdma))})
@@ -225,7 +225,7 @@ func (l *Listener) SetDeadline(t time.Time) error {
 // Addr returns the *net.TCPAddr that is listened on.
 func (l *Listener) Addr() net.Addr { return l.addr }
 
-// Close stops listening. The connections that Accept has returned carry on.
+// Close stops listening. The connections that Accept has returned stay open.
 func (l *Listener) Close() error {
 	l.mu.Lock()
 	again := l.ctx.Err() != nil

@@ -17,14 +17,14 @@ import (
 // openAuto listens for both transports on one port, or for TCP alone.
 func (l *Listener) openAuto(ctx context.Context, c *ListenConfig, addr string) (err error) {
 	l.config.Meeting = session.MeetNever
-	host, port, _ := net.SplitHostPort(strings.TrimSpace(addr)) // TCP is about to judge the address
+	host, port, _ := net.SplitHostPort(strings.TrimSpace(addr)) // listenTCP reports a malformed address
 	for attempt := 1; ; attempt++ {
 		if l.tcp, err = listenTCP(ctx, net.ListenConfig{KeepAlive: c.KeepAlive}, c.Device, l.network, addr); err != nil {
 			return err
 		}
 		l.rdmaAddrs = rdmaAddrs(host, l.tcp.Addr().(*net.TCPAddr).AddrPort(), c.Device)
 		l.rdma, err = l.listenRDMA()
-		if !errors.Is(err, syscall.EADDRINUSE) || errors.Is(err, uverbs.ErrUnsupported) { // the latter is an iWARP device, whose port our own TCP has
+		if !errors.Is(err, syscall.EADDRINUSE) || errors.Is(err, uverbs.ErrUnsupported) { // an iWARP device shares TCP's ports, so it collides with our own TCP listener
 			l.fallBack(addr, err)
 			return nil
 		}
@@ -36,14 +36,15 @@ func (l *Listener) openAuto(ctx context.Context, c *ListenConfig, addr string) (
 	}
 }
 
-// rdmaAddrs returns where to listen for RDMA, in order of preference, beside a TCP listener for host that has got the address bound.
+// rdmaAddrs returns the addresses on which to try listening for RDMA, best first. host is what the caller asked for, and
+// bound is the address that the TCP listener got.
 func rdmaAddrs(host string, bound netip.AddrPort, device *uverbs.Device) []string {
 	named := net.JoinHostPort(host, strconv.Itoa(int(bound.Port())))
 	if _, err := netip.ParseAddr(host); err == nil || host == "" || inProcess(device) {
 		return []string{named}
 	}
 	addrs := []string{netip.AddrPortFrom(bound.Addr().Unmap(), bound.Port()).String()}
-	if bound.Addr().IsLoopback() { // which other hosts are not to reach
+	if bound.Addr().IsLoopback() { // other hosts must not reach a listener on loopback
 		return addrs
 	}
 	return append(addrs, named) // another of the name's addresses may have RDMA
@@ -96,8 +97,9 @@ func (l *Listener) fallBack(addr string, why error) {
 	}
 }
 
-// Fallback returns why a listener of the network "auto" serves only TCP at present, and otherwise nil.
-// Unless ListenConfig.Device is set, it serves RDMA again within seconds of its address getting a device.
+// Fallback returns the reason why a listener of the network "auto" serves only TCP at present. For any other listener it
+// returns nil. Unless ListenConfig.Device is set, the listener serves RDMA again within seconds after its address gets a
+// device.
 func (l *Listener) Fallback() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -38,8 +38,8 @@ type Message struct {
 	From *Peer
 	// Data is valid until Release.
 	Data []byte
-	// Err is why a peer left, or nil if either side closed the connection. The kernel
-	// does that for a process that dies, so nil does not prove that it had finished.
+	// Err is the reason why a peer left, or nil if either side closed the connection. The kernel also closes the connections
+	// of a process that dies, so nil does not prove that the peer had finished.
 	Err error
 
 	lease lease.Lease[session.Message]
@@ -47,7 +47,7 @@ type Message struct {
 
 var leases lease.Pool[session.Message]
 
-// Release gives the message's buffer back. It does nothing the second time, or for news of a peer.
+// Release gives the message's buffer back. It does nothing on a second call, or if the Kind is not Received.
 func (m Message) Release() {
 	if buffer, held := m.lease.End(); held {
 		m.From.receiver.lent.Add(-1)
@@ -55,7 +55,7 @@ func (m Message) Release() {
 	}
 }
 
-// A Peer is a Receiver's connection to one sender. The pointer identifies it, and may be a map's key.
+// A Peer is a Receiver's connection to one sender. The pointer identifies the sender, and can be used as a map key.
 type Peer struct {
 	receiver *Receiver
 	addr     *net.TCPAddr
@@ -84,9 +84,9 @@ func (p *Peer) Addr() net.Addr { return p.addr }
 // UserData returns the peer's Config.UserData.
 func (p *Peer) UserData() []byte { return p.greeting.userData }
 
-// Reply sends a message back, for [Sender.Recv] or fi_recv, and waits until it has gone. If
-// the peer has several that it has not taken, that takes until it does. If ctx ends while the
-// message is on its way, it may still arrive. Over TCP the connection then ends.
+// Reply sends a message back, which the peer receives with [Sender.Recv] or fi_recv. Reply waits until the message was
+// sent. If the peer already has several replies that it has not received, Reply waits until it receives one. If ctx ends
+// while the message is on its way, the message may still arrive, and over TCP the connection ends.
 func (p *Peer) Reply(ctx context.Context, message []byte) error {
 	if err := p.reply(ctx, message); err != nil {
 		return p.receiver.meter.failed(&net.OpError{Op: "reply", Net: p.receiver.network, Source: p.receiver.addr, Addr: p.addr, Err: err})
@@ -114,8 +114,8 @@ func (p *Peer) reply(ctx context.Context, message []byte) error {
 	return p.replyTCP(ctx, message)
 }
 
-// Close ends the peer's connection. Next still returns the messages that have arrived, and then Left.
-// Over TCP on Linux it waits up to Config.Linger for the peer's machine to acknowledge the replies, and else returns an error.
+// Close ends the peer's connection. Next still returns the messages that have arrived, and then Left. Over TCP on Linux,
+// Close waits up to Config.Linger for the peer's machine to acknowledge the replies, and returns an error if it does not.
 func (p *Peer) Close() error {
 	p.ending.Do(func() {
 		if p.rdma != nil {

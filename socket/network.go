@@ -52,7 +52,8 @@ func tcpAddress(device *uverbs.Device, addr string) string {
 	return routing.TCPAddress(machineOf(device), addr)
 }
 
-// tcpNetwork returns package net's name for the TCP of a network. That of an in-process device is always IPv4.
+// tcpNetwork returns the network to pass to package net. With a simulated device it is always "tcp", because the address
+// is 127.0.0.1.
 func tcpNetwork(device *uverbs.Device, network string) string {
 	if network == networkAuto || inProcess(device) {
 		return networkTCP
@@ -60,7 +61,7 @@ func tcpNetwork(device *uverbs.Device, network string) string {
 	return network
 }
 
-// explainFallback adds the way to RDMA for hosts that have it on another network than the address.
+// explainFallback adds advice for hosts whose RDMA devices are on another network than the address.
 func explainFallback(why error) error {
 	if !errors.Is(why, uverbs.ErrNoDevice) {
 		return why

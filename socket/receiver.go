@@ -16,8 +16,12 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fifo"
 )
 
-// A Receiver takes the messages of many senders into buffers that they share. When
-// the buffers are full, the senders wait. Its methods are safe for concurrent use.
+// A Receiver takes the messages of many senders into buffers that the senders share. When the buffers are full, the
+// senders wait. A sender that breaks the protocol loses only its own connection. The methods are safe for concurrent use.
+//
+// If a device is removed, the Receiver closes it, and the senders on that device leave with uverbs.ErrDeviceLost. A
+// Receiver on a wildcard address logs the removal, keeps serving, and uses the device again when it comes back. On any
+// other address, Next returns the error.
 type Receiver struct {
 	config   Config
 	network  string
@@ -34,7 +38,7 @@ type Receiver struct {
 	lent      atomic.Int32 // buffers that the program has
 	meter     meter
 
-	// mu is never held while calling the engine, whose deliveries take it.
+	// mu is never held while calling the engine, because the engine's callbacks take it.
 	mu       sync.Mutex
 	set      *reactor.Set // what Next polls; nil over TCP, and while there is no device
 	queue    fifo.Queue[queued]
@@ -44,7 +48,7 @@ type Receiver struct {
 	lostReplies error // of the TCP peers that Close has ended
 }
 
-// A queued is what becomes a Message.
+// A queued is an entry of the queue, which Next turns into a Message.
 type queued struct {
 	kind   Kind
 	from   *Peer
@@ -52,7 +56,7 @@ type queued struct {
 	err    error
 }
 
-// maxNewcomers bounds the news that piles up while nobody calls Next.
+// maxNewcomers limits how many Connected events can pile up while nobody calls Next.
 const maxNewcomers = 1024
 
 // ListenMessages listens for senders at "host:port". An empty host stands for every
@@ -89,11 +93,11 @@ func (r *Receiver) listen(network, addr string, config Config) (err error) {
 // Addr returns the *net.TCPAddr that is listened on.
 func (r *Receiver) Addr() net.Addr { return r.addr }
 
-// Next waits for the next message, or news of a peer. Cancelling it loses nothing.
-// The failure of a peer is news, never an error.
+// Next waits for the next message, or for a peer to connect or leave. Canceling it loses nothing. A peer's failure is
+// reported as a Message of the kind Left, and never as Next's error.
 //
-// Release each message when done with it. While the program has half of the buffers,
-// further messages are copied to the heap, so that keeping them stops no sender.
+// Release each message when you are done with it. While the program holds half of the buffers, Next copies further
+// messages to the heap, so holding on to messages does not stop the senders.
 func (r *Receiver) Next(ctx context.Context) (Message, error) {
 	r.mu.Lock()
 	if err := r.awaitQueued(ctx); err != nil {
@@ -174,7 +178,7 @@ func (r *Receiver) push(a *queued) {
 	r.mu.Unlock()
 }
 
-// fail has Next return err whenever nothing is queued.
+// fail makes Next return err whenever nothing is queued.
 func (r *Receiver) fail(err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -186,8 +190,8 @@ func (r *Receiver) fail(err error) {
 	r.readable.Broadcast()
 }
 
-// Close stops listening, ends every connection and drops the messages that Next
-// has not returned. Those that it has stay readable. It treats replies as [Peer.Close] does.
+// Close stops listening, ends every connection, and drops the messages that Next has not returned. The messages that Next
+// has returned stay readable. Close waits for replies as [Peer.Close] does.
 func (r *Receiver) Close() error { return r.closing() }
 
 func (r *Receiver) close() (err error) {

@@ -51,7 +51,7 @@ func (r *Receiver) domainFor(name string, open func() (*uverbs.Device, error)) (
 	return domain, nil
 }
 
-// pollAllDomains follows a change in the domains, whose lock is held.
+// pollAllDomains makes Next poll the present set of domains. The caller holds the lock of r.devices.
 func (r *Receiver) pollAllDomains() {
 	var pollers []*reactor.Poller
 	for _, domain := range r.devices.domains {
@@ -63,10 +63,11 @@ func (r *Receiver) pollAllDomains() {
 	r.readable.Broadcast()
 }
 
-// keep closes a domain with the Receiver, or as soon as its device is lost, because the kernel cannot remove a device that is open.
+// keep closes a domain when the Receiver is closed, or as soon as the domain's device is lost. The kernel cannot finish
+// removing a device that is still open.
 func (r *Receiver) keep(domain *session.Domain, giveBack func() error) {
 	d, device := &r.devices, domain.Device()
-	for range device.Events(d.life) { // only their end matters
+	for range device.Events(d.life) { // the loop ends when the device is lost or the Receiver closed
 	}
 	_, lost := device.Attr()
 	if lost != nil {

@@ -12,9 +12,10 @@ import (
 )
 
 const (
-	// A peer has one reply under way, and the engine's own requests.
+	// replySlots is the depth of a peer's send queue, which holds one reply and the engine's own requests.
 	replySlots = 1 + spareSlots
-	// replyBuffers are registered as they are needed. Those of peers who take no replies come on top.
+	// replyBuffers is the budget of copy buffers for replies, which are registered as needed. Buffers that are stuck with a
+	// peer that does not receive its replies do not count.
 	replyBuffers = 32
 )
 
@@ -90,7 +91,7 @@ func (p *rdmaPeer) Ended(_ *session.Conn, err error) {
 		err = nil
 	}
 	p.receiver.announce(Left, p.Peer, err)
-	go func() { _ = p.Close() }() // which waits for this call to return; Left has the connection's error
+	go func() { _ = p.Close() }() // Close would wait for this callback, and Left has reported the error
 }
 
 func (p *Peer) replyRDMA(ctx context.Context, message []byte) error {

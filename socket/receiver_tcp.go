@@ -121,7 +121,7 @@ func (p *Peer) closeTCP() error {
 	return nil
 }
 
-// noteLoss keeps the error of a peer's last replies, if there is one, for Close.
+// noteLoss records that a peer may have missed its last replies, so that Close can report it. It ignores a nil error.
 func (r *Receiver) noteLoss(err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

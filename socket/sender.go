@@ -19,7 +19,8 @@ type Sender struct {
 	network       string
 	local, remote *net.TCPAddr
 	peer          greeting
-	// One of these is set. Behind an interface, the arguments of Send would be allocated.
+	// Exactly one of these is set. They are not behind an interface, because the arguments of Send would then escape to the
+	// heap.
 	rdma *rdmaSender
 	tcp  *tcpSender
 	// set is what waiters poll; nil over TCP.
@@ -27,7 +28,7 @@ type Sender struct {
 	closing func() error
 	meter   *meter
 
-	// mu is never held while calling a transport, whose completions take it.
+	// mu is never held while calling a transport, because the transport's callbacks take it.
 	mu      sync.Mutex
 	free    []*Buffer
 	results fifo.Queue[Result]
@@ -35,20 +36,20 @@ type Sender struct {
 	keys    int   // between Send and Completed
 	pending int   // messages that a transport has
 	lost    bool  // whether any message has failed
-	cause   error // why they do
-	err     error // why no more can be sent: that, or Close if it came first
-	ended   bool  // whether the transport has
+	cause   error // why messages fail
+	err     error // why no more can be sent: cause, or net.ErrClosed if Close came first
+	ended   bool  // whether the connection has ended
 
 	freed, completed, replied, drained reactor.Cond
 }
 
-// A Result is the fate of a message that was given to Send.
+// A Result is the outcome of a message that was passed to Send.
 type Result struct {
 	_ struct{}
 
 	Key uint64
-	// Err is nil if the peer's device has the message, or over TCP this machine's
-	// kernel, so that only Flush or Close confirms it. Otherwise the message may or may not have arrived.
+	// Err is nil if the peer's device has the message. Over TCP, nil only means that this machine's kernel has the message,
+	// and Flush or Close confirms its arrival. If Err is not nil, the message may or may not have arrived.
 	Err error
 }
 
@@ -95,8 +96,8 @@ func (s *Sender) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: s.network, Source: s.local, Addr: s.remote, Err: err}
 }
 
-// Register lets Send take parts from memory, until Close. The memory may be from the
-// Go heap or from mmap. It must hold no Go pointers, and a mapping must stay until Close.
+// Register lets Send take parts from the given memory, until Close. The memory may come from the Go heap or from mmap. It
+// must hold no Go pointers, and a mapping must stay in place until Close.
 func (s *Sender) Register(memory []byte) error {
 	s.mu.Lock()
 	err := s.err
@@ -116,12 +117,13 @@ func (s *Sender) Register(memory []byte) error {
 	return nil
 }
 
-// Send sends the parts as one message, without a copy and without waiting. Each must
-// lie in memory that was given to Register.
+// Send sends the parts as one message, without a copy and without waiting. Each part must lie in memory that was passed to
+// Register. key is any number by which the caller recognizes the message.
 //
-// If it returns nil, Completed will return key exactly once, and until then the parts
-// must not change. Otherwise nothing was sent and key will not come back. It returns
-// ErrNoRoom while Config.SendDepth keys have not been collected.
+// If Send returns nil, Completed will return key exactly once, and the parts must not change until then. If Send returns
+// an error, nothing was sent, and Completed will not return key. Send returns ErrNoRoom while Config.SendDepth keys have
+// not been collected. It refuses a message that is too large for the Receiver or has an unregistered part, and the
+// connection then stays up.
 func (s *Sender) Send(key uint64, parts ...[]byte) error {
 	var size int64
 	for _, part := range parts {
@@ -185,7 +187,7 @@ func (s *Sender) withdrawKey() {
 	s.settle(nil)
 }
 
-// keyDone is how a transport gives a key back.
+// keyDone is called by a transport when it has finished with the message of a key.
 func (s *Sender) keyDone(key uint64, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -228,7 +230,7 @@ func (s *Sender) refuse(why error) {
 	s.drained.Broadcast()
 }
 
-// end is how a transport says that the connection is over.
+// end is called by a transport when the connection has ended.
 func (s *Sender) end(why error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -236,10 +238,10 @@ func (s *Sender) end(why error) {
 	s.fail(why)
 }
 
-// Completed waits for at least one key, and puts as many as it has into results, in
-// the order in which they were sent. With a ctx that has ended it does not wait, but
-// still returns those that are ready. Once the connection has ended or is closed, it
-// returns the keys that are left, and only then the error.
+// Completed waits until at least one message from Send has ended. It fills results with as many as have ended, in the
+// order in which they were sent, and returns their number. If ctx has already ended, Completed does not wait, but still
+// returns the results that are ready. Once the connection has ended or is closed, it returns the remaining results first,
+// and then the error.
 func (s *Sender) Completed(ctx context.Context, results []Result) (int, error) {
 	if len(results) == 0 {
 		return 0, s.opError("send", fault.Invalid("Completed was given no room for a result"))
@@ -289,9 +291,9 @@ func (s *Sender) awaitPending(ctx context.Context) error {
 
 var errLingered = fault.Explain(net.ErrClosed, "the Sender was closed, and the peer did not take every message within Config.Linger")
 
-// Close waits up to Config.Linger for pending messages, and ends the connection. It
-// returns nil only if the peer's machine has every message. After it, all registered memory
-// is the caller's again, and Completed still returns the keys that were not collected.
+// Close waits up to Config.Linger for pending messages, and ends the connection. It returns nil only if the peer's machine
+// has every message. Over TCP on systems other than Linux, it waits for the Receiver to read everything. After Close, the
+// caller may reuse all registered memory, and Completed still returns the keys that were not collected.
 func (s *Sender) Close() error { return s.closing() }
 
 func (s *Sender) close() (err error) {
@@ -301,7 +303,7 @@ func (s *Sender) close() (err error) {
 	s.mu.Unlock()
 	ctx, cancel := context.WithTimeout(context.Background(), s.config.Linger)
 	defer cancel()
-	_ = s.awaitPending(ctx) // the one below reports
+	_ = s.awaitPending(ctx) // the second call below reports the error
 	s.mu.Lock()
 	s.fail(errLingered)
 	s.mu.Unlock()
@@ -311,7 +313,7 @@ func (s *Sender) close() (err error) {
 		err = s.tcp.close(ctx)
 	}
 	if s.awaitPending(context.Background()) != nil {
-		err = errors.Join(s.cause, err) // which no longer changes
+		err = errors.Join(s.cause, err) // cause no longer changes, so it needs no lock
 	}
 	if err != nil {
 		return s.opError("close", err)

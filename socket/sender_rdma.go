@@ -25,7 +25,7 @@ type rdmaSender struct {
 const (
 	// spareSlots in the send queue are for the engine's own requests, so that a message never waits for one.
 	spareSlots = 3
-	// usualParts is how many elements fit on the stack, which is as many as devices take.
+	// usualParts is how many SGEs Send keeps on its stack. No device takes more.
 	usualParts = 32
 )
 
@@ -53,7 +53,8 @@ func (s *Sender) dialRDMA(ctx context.Context, addr string) error {
 	return nil
 }
 
-// inOwnTerms restates a device's limit on a Sender's queue pair as one on the settings that it comes from.
+// inOwnTerms rewrites an error about a limit of the queue pair, so that it names the fields of Config that the user can
+// change.
 func (c *Config) inOwnTerms(err error) error {
 	exceeded, is := errors.AsType[*uverbs.LimitError](err)
 	switch {
@@ -95,7 +96,7 @@ func (s *Sender) registerBuffers() error {
 	return nil
 }
 
-// register leaves the region to be closed with the PD.
+// register registers memory. The region is closed later, together with the PD.
 func (r *rdmaSender) register(memory []byte) error {
 	_, err := r.conn.Domain().PD().Register(memory, 0)
 	return err
@@ -156,7 +157,7 @@ func (r *rdmaSender) Message(conn *session.Conn, m session.Message) {
 
 func (r *rdmaSender) Ended(_ *session.Conn, err error) { r.sender.end(likeTCP(err)) }
 
-// A sentBuffer is a Buffer as its own Completer.
+// A sentBuffer is a Buffer in its role as the Completer of its own message.
 type sentBuffer Buffer
 
 func (b *sentBuffer) Complete(_ uint64, err error) {

@@ -43,7 +43,7 @@ func (s *Sender) nextReply(ctx context.Context, room int) (reply session.Message
 	return s.replies.Pop(), nil
 }
 
-// addReply is how a transport delivers one.
+// addReply is called by a transport for each reply that arrives.
 func (s *Sender) addReply(reply session.Message) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -115,7 +115,7 @@ func (t *tcpSender) enqueue(m tcpMessage, parts ...[]byte) error {
 	return nil
 }
 
-// stop has the writer fail what is queued, and end.
+// stop makes the writing goroutine fail the queued messages and exit.
 func (t *tcpSender) stop(why error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -181,7 +181,7 @@ func (t *tcpSender) read(frames *frameReader) {
 		case spare := <-t.spare:
 			t.sender.addReply(session.Message{Data: buffer})
 			buffer = spare
-		case <-t.closing: // drop it, and read on to the peer's end
+		case <-t.closing: // drop the reply, and keep reading until the peer closes
 		}
 	}
 	t.readErr = err
@@ -207,9 +207,9 @@ func (t *tcpSender) flush(ctx context.Context) error {
 	return nil
 }
 
-// close waits, until ctx ends, for the peer to read everything and close too. A reply
-// that met a closed socket would make the kernel throw away what it has not yet sent.
-// It returns an error if the peer may lack a message that was written.
+// close waits until the peer has read everything and closed its end, or until ctx ends. It must not close earlier: if a
+// reply arrived at a closed socket, the kernel would discard the messages that it has not sent yet. close returns an error
+// if the peer may have missed a message.
 func (t *tcpSender) close(ctx context.Context) error {
 	close(t.closing)
 	t.stop(net.ErrClosed)

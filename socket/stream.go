@@ -18,10 +18,10 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A stream's bytes travel in chunks, each a message of the engine's.
+// A stream's bytes travel in chunks. Each chunk is one message of the engine, and costs one credit.
 const (
 	window = 16 // chunks that the peer may send ahead
-	// minWindow leaves a peer's writer credits to use beside those that it keeps back.
+	// minWindow is the smallest window with which a writer has credits to use, beyond the one that it reserves for Close.
 	minWindow  = 4
 	sendChunks = 8
 	sendDepth  = 2 * window
@@ -53,7 +53,8 @@ func bufferSizeFor(machine kernel.System) int {
 	return int(min(max(machine.Memory().LockLimit/lockLimitShare, minBufferSize), defaultBufferSize))
 }
 
-// admitStream refuses a connection that could not write, while an "auto" dialer can still fall back.
+// admitStream returns an error for a connection that would be unable to write. It runs during the dial, when an "auto"
+// dialer can still fall back to TCP.
 func admitStream(conn *session.Conn) error {
 	if conn.PeerWindow() < minWindow {
 		return protocolError("it offers a window of %d chunks, and a stream needs %d", conn.PeerWindow(), minWindow)
@@ -91,7 +92,7 @@ type direction struct {
 	mu       sync.Mutex // held for a whole call
 	deadline *deadline
 	op       string
-	timeout  error // made once, because servers time out as a matter of course
+	timeout  error // allocated once, because timeouts are routine for servers
 }
 
 func newStream(conn *session.Conn) *stream {
@@ -107,7 +108,7 @@ func (s *stream) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: networkRDMA, Source: s.local, Addr: s.remote, Err: err}
 }
 
-// explain turns an error of the engine's or of a deadline into that of a call.
+// explain turns an error from the engine or from a deadline into the error that the public call returns, and counts it.
 func (s *stream) explain(d *direction, err error) error {
 	switch {
 	case err == nil:
@@ -176,7 +177,7 @@ func (s *stream) Close() error {
 	s.out.deadline.end(net.ErrClosed)
 	broken := s.conn.Err() != nil
 	lost, err := s.finishWriting()
-	// An earlier failure is news only if it has cost data, and the writer does not know.
+	// Report an earlier failure only if it has lost data, and no write has reported it yet.
 	if s.writeFailed.Load() || !lost && (broken || errors.Is(err, uverbs.ErrClosed)) {
 		err = nil
 	}
@@ -187,8 +188,8 @@ func (s *stream) Close() error {
 	return nil
 }
 
-// finishWriting delivers what was written, and the end of the stream unless the peer has closed.
-// lost says whether the error concerns data, and not just that end.
+// finishWriting delivers the data that was written, and then the end of the stream, unless the peer has closed. lost says
+// that data is missing, and not only the end of the stream.
 func (s *stream) finishWriting() (lost bool, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), linger)
 	defer cancel()

@@ -11,10 +11,10 @@ type reader struct {
 	direction
 	chunk  session.Message // held while unread is not empty
 	unread []byte
-	err    error // the peer's fault, after which its chunks mean nothing
+	err    error // set once the peer has broken the protocol; later chunks are ignored
 }
 
-// await makes sure that there are unread bytes.
+// await waits until there are unread bytes.
 func (r *reader) await(conn *session.Conn) error {
 	if err := r.deadline.Err(); err != nil || len(r.unread) > 0 {
 		return err

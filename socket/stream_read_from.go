@@ -9,7 +9,8 @@ import (
 func (s *stream) ReadFrom(r io.Reader) (total int64, err error) {
 	w := &s.out
 	if w.lending.Swap(true) {
-		// Sources that block must not get every buffer, or a writer would wait for one with the lock that its return needs.
+		// Only one source at a time may hold a send buffer. Sources that block could otherwise take them all. A Write would then
+		// wait for a buffer while it holds the lock that they need to return one.
 		return s.copyFrom(r)
 	}
 	defer w.lending.Store(false)
@@ -55,7 +56,7 @@ func (w *writer) borrow() (*bufpool.Buffer, error) {
 	return w.buffer()
 }
 
-// adopt writes the first n bytes of a borrowed buffer. It copies only what fits behind a pending chunk.
+// adopt sends the first n bytes of a borrowed buffer. It copies them only if they fit into the rest of a pending chunk.
 func (w *writer) adopt(buffer *bufpool.Buffer, n int) (written int, copied bool, err error) {
 	w.mu.Lock()
 	defer w.unlock()

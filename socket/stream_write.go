@@ -13,17 +13,17 @@ import (
 
 // A writer is the sending half of a stream.
 //
-// Each chunk costs a credit, however short it is. So short chunks may use only half
-// of the window; after that, writes gather in one pending chunk. The last credit is
-// kept for that chunk, so that Close can deliver it without the reader's help.
+// Each chunk costs one credit, however short it is. Short chunks may therefore use only half of the window. After that,
+// writes are gathered in one pending chunk. The last credit is reserved for that chunk, so that Close can deliver it even
+// if the peer does not read.
 type writer struct {
 	direction
 	conn  *session.Conn
 	queue *sendq.Queue
 	// A chunk fills a buffer, unless the peer's are smaller.
 	bufferSize, chunkSize int
-	// shortCredits is how many credits a short chunk needs. The peer returns them
-	// half a window at a time, so there are that many once it has read everything.
+	// shortCredits is how many credits must be left for a short chunk to be sent. The peer returns credits half a window at a
+	// time, so at least that many are left once it has read everything.
 	shortCredits int
 
 	pending *bufpool.Buffer // or nil
@@ -31,16 +31,17 @@ type writer struct {
 	unrung  int         // chunks that wait for a doorbell
 	lending atomic.Bool // whether a ReadFrom is under way
 
-	// sizes holds those of the last chunks, by their number, which are all that can be unacknowledged.
+	// sizes is a ring with the sizes of the newest chunks. It is large enough for all the chunks that can be unacknowledged.
 	sizes  []int32
 	chunks uint
 
-	// flushDue says that the credits for the pending chunk have come, perhaps while the lock was taken.
+	// flushDue says that the credits for the pending chunk have arrived. If the lock was taken at that moment, its holder
+	// sends the chunk.
 	flushDue  atomic.Bool
 	onCredits func()
 }
 
-// fullCredits is how many credits a full chunk needs.
+// fullCredits is how many credits must be left for a full chunk to be sent: its own, and the reserved one.
 const fullCredits = 2
 
 func (w *writer) init(conn *session.Conn) {
@@ -57,7 +58,8 @@ func (w *writer) init(conn *session.Conn) {
 	}
 }
 
-// unlock ends a call. If a chunk is still pending, whoever polls its credits sends it.
+// unlock ends a call. If a chunk is still pending, it arranges that the goroutine which polls the needed credits sends
+// that chunk.
 func (w *writer) unlock() {
 	for {
 		if w.flushDue.Load() {
@@ -81,7 +83,7 @@ func (w *writer) creditsFor(size int) int {
 	return w.shortCredits
 }
 
-// mayGo reports whether there are the credits for a chunk of the given size.
+// mayGo reports whether there are enough credits to send a chunk of the given size.
 func (w *writer) mayGo(size int) bool {
 	need := w.creditsFor(size)
 	return w.queue.Credits() >= need || w.conn.Set().Poll() && w.queue.Credits() >= need
@@ -112,7 +114,7 @@ func (w *writer) write(p []byte) (n int, err error) {
 		w.record(len(p))
 		return len(p), nil
 	}
-	// Chunks share a doorbell, but the wire starts on a write before much of it is copied.
+	// Several chunks share a doorbell, but the first doorbell comes after at most a quarter of the data, so that the device starts early.
 	batch := min(max(len(p)/w.chunkSize/4, 1), sendChunks)
 	for n < len(p) {
 		if err := w.makeRoom(len(p)-n, batch); err != nil {
@@ -124,7 +126,7 @@ func (w *writer) write(p []byte) (n int, err error) {
 	return n, w.sendSoon()
 }
 
-// makeRoom sees to it that the pending chunk can take at least one of size bytes.
+// makeRoom ensures that the pending chunk has room for at least one byte. size is the number of bytes left to write.
 func (w *writer) makeRoom(size, batch int) (err error) {
 	if w.filled == w.chunkSize {
 		if err := w.sendPending(w.deadline, fullCredits, sendq.More); err != nil {
@@ -138,7 +140,7 @@ func (w *writer) makeRoom(size, batch int) (err error) {
 		return nil
 	}
 	if size >= w.chunkSize {
-		// A write that times out here has taken no bytes that it cannot send.
+		// Wait before copying, so that a write which times out has accepted no bytes that it cannot send.
 		if err := w.awaitCredits(w.deadline, fullCredits); err != nil {
 			return err
 		}
@@ -147,7 +149,8 @@ func (w *writer) makeRoom(size, batch int) (err error) {
 	return err
 }
 
-// buffer, like awaitCredits, rings before it waits, since only chunks that are posted end the wait.
+// buffer returns a free send buffer. Like awaitCredits, it rings the doorbell before it waits, because only posted chunks
+// complete and end the wait.
 func (w *writer) buffer() (*bufpool.Buffer, error) {
 	if b, _ := w.conn.Copies().TryGet(w.bufferSize); b != nil {
 		return b, nil
@@ -204,7 +207,7 @@ func (w *writer) unacknowledged() int {
 	return count
 }
 
-// sendPending sends the pending chunk, if there is one, once there are so many credits.
+// sendPending sends the pending chunk, if there is one, after waiting for the given number of credits.
 func (w *writer) sendPending(ctx context.Context, credits int, mode sendq.Mode) error {
 	if w.pending == nil {
 		return nil
@@ -215,7 +218,7 @@ func (w *writer) sendPending(ctx context.Context, credits int, mode sendq.Mode) 
 	return w.send(mode)
 }
 
-// sendSoon sends the pending chunk now, or else leaves it to unlock.
+// sendSoon sends the pending chunk if there are credits for it. Otherwise unlock arranges for it to be sent later.
 func (w *writer) sendSoon() error {
 	if w.mayGo(w.filled) {
 		return w.send(0)
@@ -223,7 +226,8 @@ func (w *writer) sendSoon() error {
 	return w.conn.Err()
 }
 
-// finish sends the pending chunk and the end of the stream. The deadline has ended, so no Write holds on.
+// finish sends the pending chunk and the end of the stream. The caller has ended the write deadline, so no Write keeps the
+// lock.
 func (w *writer) finish(ctx context.Context) error {
 	w.mu.Lock()
 	err := w.sendPending(ctx, 1, 0)

@@ -28,8 +28,8 @@ func (q sendQueue) err() error {
 	return lostBytes(q.unacknowledged, fault.Explain(syscall.ETIMEDOUT, "the peer does not read them, or the link to it is cut"))
 }
 
-// awaitAcks returns the first state with nothing left to wait for, or the one at the end of ctx.
-// It polls, because the kernel has no event for an acknowledgement.
+// awaitAcks waits until all data is acknowledged, the connection has ended or ctx ends, and returns the last state. It
+// polls, because the kernel has no event for an acknowledgement.
 func awaitAcks(ctx context.Context, query func() sendQueue) sendQueue {
 	const firstPause, longestPause = 20 * time.Microsecond, 10 * time.Millisecond
 	for pause := firstPause; ; pause = min(2*pause, longestPause) {
@@ -97,7 +97,7 @@ func closeTCPStream(conn *net.TCPConn, shut bool, patience time.Duration) error 
 		return err
 	}
 	if duplicateErr == nil {
-		shut = shutDownWriting(duplicate) || shut // which the peer acknowledges without delay
+		shut = shutDownWriting(duplicate) || shut // the peer acknowledges a FIN without delay
 		ctx, cancel := context.WithTimeout(context.Background(), patience)
 		defer cancel()
 		q = awaitAcks(ctx, func() sendQueue { return querySendQueue(duplicate, shut) })

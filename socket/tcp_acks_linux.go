@@ -9,7 +9,8 @@ import (
 // seesAcks says whether querySendQueue works on this system.
 const seesAcks = true
 
-// querySendQueue finds nothing on a socket that is closed. shut says that the end of the stream, which counts as a byte, is written.
+// querySendQueue returns the zero sendQueue for a closed socket. shut says that the socket was shut down for writing: the
+// kernel then counts the FIN as a byte.
 func querySendQueue(conn syscall.Conn, shut bool) (q sendQueue) {
 	withDescriptor(conn, func(fd int) {
 		_, err := unix.Getpeername(fd)

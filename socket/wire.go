@@ -10,7 +10,7 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// A greeting is what a Sender and a Receiver say of themselves. docs/wire.md has its two encodings.
+// A greeting is what a Sender and a Receiver tell each other when they connect. docs/wire.md describes its two encodings.
 type greeting struct {
 	userData []byte
 	limit    int // the largest message that it takes
@@ -30,7 +30,7 @@ func appendOffer(b []byte, limit int) []byte {
 
 func isOffer(b []byte) bool { return len(b) >= offerSize && string(b[:len(magic)]) == magic }
 
-// parseOffer returns the limit in b, which isOffer.
+// parseOffer returns the limit in b. The caller has checked b with isOffer.
 func parseOffer(b []byte) (int, error) {
 	if theirs := b[len(magic)]; theirs != version {
 		return 0, fault.Explain(ErrProtocol, "the peer speaks version %d of the message protocol, and this side version %d; upgrade the older", theirs, version)
@@ -53,7 +53,8 @@ func checkUserData(size, room int) error {
 	return nil
 }
 
-// privateData is libfabric's, with the offer in the padding that libfabric ignores, if there is room.
+// privateData encodes the greeting for the connection manager, in libfabric's format. If there is room, the offer follows
+// in the padding, which libfabric ignores.
 func (g greeting) privateData(room int) []byte {
 	b := g.appendUserData(nil)
 	if len(b)+offerSize > room {
@@ -78,7 +79,7 @@ func parsePrivateData(b []byte) (g greeting, err error) {
 	return g, err
 }
 
-// preamble is the first that each side writes over TCP.
+// preamble encodes the greeting as the first bytes that each side writes over TCP.
 func (g greeting) preamble() []byte { return g.appendUserData(appendOffer(nil, g.limit)) }
 
 func readPreamble(r io.Reader) (g greeting, err error) {

@@ -13,7 +13,7 @@ type Account struct {
 	pool           *Pool
 	regions        *region.Index
 	held, oversize int // bytes
-	stalled        int // of those held
+	stalled        int // the part of held that is stalled
 	// recent is the region that was found last. It needs no lock.
 	recent region.Cache
 	closed bool
@@ -22,7 +22,7 @@ type Account struct {
 // NewAccount returns an account that holds nothing.
 func (p *Pool) NewAccount() Account { return Account{pool: p, regions: p.regions} }
 
-// Get returns a buffer of at least size bytes, at most MaxSize, and waits for one if need be.
+// Get returns a buffer of at least size bytes, and waits for one if necessary. size must not exceed MaxSize.
 func (a *Account) Get(ctx context.Context, size int) (b *Buffer, err error) {
 	p := a.pool
 	p.mu.Lock()
@@ -41,7 +41,7 @@ func (a *Account) await(ctx context.Context, size int) (*Buffer, error) {
 		return b, err
 	}
 	for {
-		// The timer also rescues a waiter whose signal went to one that could not use it.
+		// The timer also wakes all waiters, which covers a signal that went to a waiter that could not use the buffer.
 		p.watchForStalls()
 		cond := &p.returned
 		if a.stalled > 0 {
@@ -59,14 +59,14 @@ func (a *Account) await(ctx context.Context, size int) (*Buffer, error) {
 	}
 }
 
-// TryGet is Get that returns nil in place of waiting.
+// TryGet is like Get, but returns nil instead of waiting.
 func (a *Account) TryGet(size int) (*Buffer, error) {
 	a.pool.mu.Lock()
 	defer a.pool.mu.Unlock()
 	return a.pool.take(a, size)
 }
 
-// Alloc is Get that heeds no budget, and so never waits. It is for pools whose borrowers bound themselves.
+// Alloc is like Get, but ignores the budget, and so never waits. It is for pools whose borrowers limit their own use.
 func (a *Account) Alloc(size int) (*Buffer, error) {
 	p := a.pool
 	p.mu.Lock()
@@ -83,7 +83,8 @@ func (a *Account) Alloc(size int) (*Buffer, error) {
 	return p.lend(a, k), nil
 }
 
-// Close has the account's present and future calls return uverbs.ErrClosed. Its buffers can still be released.
+// Close makes the account's pending and future calls return uverbs.ErrClosed. The buffers that it holds can still be
+// released.
 func (a *Account) Close() {
 	a.pool.mu.Lock()
 	defer a.pool.mu.Unlock()
@@ -102,8 +103,8 @@ type Buffer struct {
 	pool  *Pool
 	class *class
 	// The pool's lock guards these.
-	account *Account // nil while it is free
-	next    *Buffer  // of the free ones
+	account *Account // nil while the buffer is free
+	next    *Buffer  // in the list of free buffers
 	epoch   uint32
 	stalled bool
 }
@@ -134,7 +135,8 @@ func (b *Buffer) Release() {
 	p.mu.Unlock()
 }
 
-// Complete releases the buffer, so that it can be the Completer of the request that uses it.
+// Complete copies the buffer to CopyTo and releases it. It lets a Buffer be the sendq.Completer of the request that uses
+// it.
 func (b *Buffer) Complete(_ uint64, err error) {
 	if b.CopyTo != nil {
 		if err == nil {

@@ -6,12 +6,12 @@ import (
 	"github.com/pureverbs/pureverbs/internal/kernel"
 )
 
-// The least sizes of windows and pools are chosen to fit many connections under the usual limit on locked
-// memory. What makes them large enough for a fast link comes out of one allowance for the process, so that
-// the first connections cannot take the memory that later ones need.
+// By default, receive windows and pools are small enough for many connections to fit under the usual limit on locked
+// memory. A fast link needs larger ones. That extra memory comes out of one allowance for the whole process, so that the
+// first connections cannot take the memory that later ones need.
 const (
 	usualLockLimit = 8 << 20
-	// The allowance is at most these fractions of that limit and of the machine's memory.
+	// The allowance is at most an eighth of the limit on locked memory, and a sixteenth of the machine's memory.
 	lockLimitShare, memoryShare = 8, 16
 	maxAllowance                = 256 << 20
 )
@@ -21,7 +21,7 @@ var granted = struct {
 	bytes map[kernel.System]uint64
 }{bytes: map[kernel.System]uint64{}}
 
-// Allowance returns the whole of a machine's allowance, in bytes.
+// Allowance returns the size of the process's allowance on a machine, in bytes.
 func Allowance(system kernel.System) uint64 {
 	memory := system.Memory()
 	if memory.LockLimit <= usualLockLimit {
@@ -36,7 +36,7 @@ type Grant struct {
 	bytes  uint64
 }
 
-// Reserve returns a grant of so many bytes, or nil if they are not left.
+// Reserve takes bytes out of the allowance. It returns nil if too little is left.
 func Reserve(system kernel.System, bytes int) *Grant {
 	allowance := Allowance(system)
 	granted.Lock()

@@ -24,7 +24,7 @@ func (p *Pool) Locate(b []byte, direction Direction) (work.SGE, bool) {
 	return sge, kind != region.None
 }
 
-// Locate is that of the pool, but quicker if the slice is in the same region as the last one.
+// Locate is like Pool.Locate, but is quicker if the slice lies in the same region as the previous one.
 func (a *Account) Locate(p []byte, direction Direction) (work.SGE, bool) {
 	return a.recent.Locate(a.regions, kernel.Address(p), uint64(len(p)), bool(direction))
 }
@@ -32,7 +32,8 @@ func (a *Account) Locate(p []byte, direction Direction) (work.SGE, bool) {
 // Largest returns the size of the pool's largest ordinary buffer.
 func (a *Account) Largest() int { return a.pool.largest }
 
-// MayInline reports whether the CPU is sure to be able to read p. Memory that the program has registered may be a GPU's.
+// MayInline reports whether the CPU can certainly read p, as it must to put p inline. It cannot be sure of that for memory
+// which the program has registered, because that may be a GPU's.
 func (a *Account) MayInline(p []byte) bool { return a.regions.AllAllocated() || a.isOwnOrPlain(p) }
 
 //go:noinline
@@ -62,14 +63,15 @@ func (p *Pool) checkKind(b []byte) error {
 	return nil
 }
 
-// A Mapping is how the device reaches a slice, or its start.
+// A Mapping tells the device where to find a slice, or the first part of the slice.
 type Mapping struct {
 	SGE    work.SGE
 	Buffer *Buffer // nil if the slice is registered
 }
 
-// Map returns the mapping of all of p if that is registered, and otherwise of as much as fits an ordinary buffer, into which
-// it copies a source. If wait is false and there is no buffer for now, it returns the zero Mapping. p must not be empty.
+// Map returns a mapping for p, which must not be empty. If p is registered, the mapping covers all of it. Otherwise the
+// mapping is a buffer for as much of p as fits, and a Source is copied into that buffer. If wait is false and no buffer is
+// free, Map returns the zero Mapping.
 func (a *Account) Map(ctx context.Context, p []byte, direction Direction, wait bool) (m Mapping, err error) {
 	if sge, registered := a.Locate(p, direction); registered {
 		return Mapping{SGE: sge}, nil
@@ -77,7 +79,7 @@ func (a *Account) Map(ctx context.Context, p []byte, direction Direction, wait b
 	return a.Bounce(ctx, p[:min(len(p), a.pool.largest)], direction, wait)
 }
 
-// Bounce is Map for all of a slice that is known not to be registered.
+// Bounce is like Map for a slice that is known not to be registered, but the buffer always covers the whole slice.
 func (a *Account) Bounce(ctx context.Context, p []byte, direction Direction, wait bool) (m Mapping, err error) {
 	if err := a.CheckCopyable(p); err != nil {
 		return m, err

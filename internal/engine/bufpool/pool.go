@@ -1,7 +1,8 @@
-// Package bufpool lets a device reach any slice: it finds the slice's region, or lends a registered buffer to copy through.
+// Package bufpool lets a device reach any slice. If the slice lies in a registered region, the package finds that region.
+// Otherwise it lends a registered buffer through which the data is copied.
 //
-// Buffers are registered as they are first needed, so that locked memory follows use. Each borrower has an
-// [Account], and one whose peer has stopped cannot keep the others from getting buffers.
+// A pool registers buffers when they are first needed, so it locks only as much memory as is used. Each borrower has an
+// [Account]. A borrower whose peer has stopped, and which therefore keeps its buffers, cannot starve the other borrowers.
 package bufpool
 
 import (
@@ -18,7 +19,8 @@ import (
 
 var verbs = bridge.Get[uverbs.Device, uverbs.PD, uverbs.CQ, uverbs.QP]()
 
-// Access suits the library's own buffers, which are read only after a completion.
+// Access is the access of the library's own buffers. Relaxed ordering is safe, because they are read only after a
+// completion.
 const Access = uverbs.LocalWrite | uverbs.RelaxedOrdering
 
 const (
@@ -28,16 +30,19 @@ const (
 	smallestBits = 8
 	leastSlab    = 4096
 	largestSlab  = 4 << 20
-	// stallTime is how long a buffer may be out while others wait, before it stops counting against the budget.
+	// stallTime is how long a buffer may stay lent while other borrowers wait. After that the buffer is called stalled, and no
+	// longer counts against the budget.
 	stallTime = 100 * time.Millisecond
 )
 
 // Config configures a Pool.
 type Config struct {
-	// Largest is the size of the largest ordinary buffer. The smaller ones are powers of two, from 256 bytes. So are the
-	// oversize ones, which count against the budget for each account apart: each can always have one.
+	// Largest is the size of the largest ordinary buffer. The sizes of smaller buffers are powers of two, from 256 bytes.
+	// Buffers above Largest are called oversize, and their sizes are powers of two as well. Oversize buffers count against a
+	// separate budget for each account, and an account can always have one.
 	Largest int
-	// Budget is how many bytes the pool registers and lends. It doubles up to MaxBudget while the process's allowance lasts.
+	// Budget is how many bytes the pool registers and lends. When it runs short, the pool doubles it up to MaxBudget, as long
+	// as the process's Allowance has room.
 	Budget, MaxBudget int
 }
 
@@ -51,16 +56,18 @@ type Pool struct {
 	mu                sync.Mutex
 	classes           [30 - smallestBits + 2]class
 	budget, maxBudget int
-	// These count the bytes of ordinary buffers. The stalled ones are among those that are lent.
+	// These count the bytes of ordinary buffers. lent includes stalled.
 	registered, lent, stalled int
 	buffers                   []*Buffer
 	slabs                     []*uverbs.MR
 	grants                    []*Grant
-	// Accounts that have stalled buffers wait apart, so that they take no signal that is meant for a sound one.
+	// Accounts wait for a buffer on returned. Those that have stalled buffers wait on recovered instead, so that they do not
+	// consume a signal that is meant for a healthy account.
 	returned, recovered reactor.Cond
 	closed, atLockLimit bool
 
-	// A buffer of an earlier epoch has been out since before the stall timer started.
+	// epoch advances whenever the stall timer starts. A buffer that was lent in an earlier epoch has been out for the timer's
+	// whole period.
 	epoch      uint32
 	stallTimer *time.Timer
 	timing     bool
@@ -70,10 +77,10 @@ type class struct {
 	free       *Buffer
 	size, made int
 	oversize   bool
-	growing    bool // whether somebody registers more, without the lock
+	growing    bool // whether a goroutine has released the lock to register more buffers
 }
 
-// New returns an empty pool. Those who wait for a buffer poll set.
+// New returns an empty pool. Goroutines that wait for a buffer poll set, because completions are what return buffers.
 func New(pd *uverbs.PD, set *reactor.Set, config Config) *Pool {
 	p := &Pool{pd: pd, regions: verbs.Regions(pd), set: set, largest: config.Largest, budget: config.Budget, maxBudget: config.MaxBudget}
 	top := p.classOf(p.largest)
@@ -98,12 +105,13 @@ func (p *Pool) classOf(size int) int {
 	return index
 }
 
-// hasReady reports whether an ordinary buffer can be lent without more ado. mu is held, here and below.
+// hasReady is the fast path's test: it reports whether an ordinary buffer is free and within the budget. This and the
+// following methods expect mu to be held.
 func (p *Pool) hasReady(a *Account, k *class) bool {
 	return k.free != nil && !k.oversize && p.lent+k.size <= p.budget && !a.closed && !p.closed
 }
 
-// take returns nil if the account has to wait.
+// take lends a buffer of at least size bytes. It returns nil and no error if the account has to wait.
 func (p *Pool) take(a *Account, size int) (*Buffer, error) {
 	index := p.classOf(size)
 	k := &p.classes[index]
@@ -122,7 +130,8 @@ func (p *Pool) take(a *Account, size int) (*Buffer, error) {
 	return p.lend(a, k), nil
 }
 
-// admits does not hold the stalled buffers of other accounts against one, but then gives it only a share of the budget.
+// admits reports whether the budget allows a to borrow a buffer of class k. If the budget is used up only because other
+// accounts have stalled buffers, a may still borrow up to a quarter of it.
 func (p *Pool) admits(a *Account, k *class) bool {
 	const share = 4
 	switch {
@@ -134,7 +143,8 @@ func (p *Pool) admits(a *Account, k *class) bool {
 	return a.stalled == 0 && a.held+k.size <= p.budget/share && p.lent-p.stalled+k.size <= p.budget
 }
 
-// supply returns a class with a free buffer that is at least as large as those of the given one, or nil if there is none for now.
+// supply returns a class that has a free buffer, at least as large as those of the class at index. It registers more
+// buffers if it may. It returns nil and no error if the caller has to wait.
 func (p *Pool) supply(index int) (*class, error) {
 	wanted := &p.classes[index]
 	if wanted.free != nil {
@@ -148,7 +158,7 @@ func (p *Pool) supply(index int) (*class, error) {
 			larger = &p.classes[i]
 		}
 	}
-	// Small buffers may have taken the whole budget, and bulk transfers need several large ones all the same.
+	// Bulk transfers need several of the largest buffers, even if small buffers have used up the budget.
 	needed := wanted.oversize || !exists || wanted.size == p.largest && wanted.made*wanted.size < p.budget/2 && !p.atLockLimit
 	if wanted.growing || !needed && p.headroom() <= 0 && !p.raiseBudget() {
 		return larger, nil
@@ -160,9 +170,9 @@ func (p *Pool) supply(index int) (*class, error) {
 	case p.closed || !exists || !errors.Is(err, uverbs.ErrMemlock):
 		return nil, err
 	case !wanted.oversize:
-		p.budget, p.maxBudget, p.atLockLimit = min(p.budget, p.registered), 0, true // those that there are will do
+		p.budget, p.maxBudget, p.atLockLimit = min(p.budget, p.registered), 0, true // make do with the buffers that exist
 	}
-	if wanted.free != nil { // since the lock was let go of
+	if wanted.free != nil { // a buffer came back while grow had released the lock
 		return wanted, nil
 	}
 	if larger != nil && larger.free == nil {
@@ -189,8 +199,8 @@ func (p *Pool) raiseBudget() bool {
 	return true
 }
 
-// grow adds at least one buffer to a class, and no more than fit headroom. It lets go of mu
-// while the kernel pins them, since a poller that releases a buffer must not wait for that.
+// grow adds at least one buffer to a class, and otherwise no more than fit in headroom. It releases mu while the kernel
+// pins the memory, so that a poller which returns a buffer is not held up.
 func (p *Pool) grow(k *class, headroom int) error {
 	stride := AlignUp(k.size)
 	count := max(min(max(leastSlab/stride, k.made/2), min(headroom, largestSlab)/stride), 1)
@@ -221,7 +231,7 @@ func (p *Pool) grow(k *class, headroom int) error {
 	return nil
 }
 
-// AlignUp returns the size that keeps buffers on cache lines of their own.
+// AlignUp rounds a size up to whole cache lines, so that no two buffers share a line.
 func AlignUp(size int) int { return (size + 63) &^ 63 }
 
 func (p *Pool) lend(a *Account, k *class) *Buffer {
@@ -236,7 +246,7 @@ func (p *Pool) lend(a *Account, k *class) *Buffer {
 	return b
 }
 
-// watchForStalls starts the stall timer, unless that runs.
+// watchForStalls starts the stall timer, unless it is running.
 func (p *Pool) watchForStalls() {
 	if p.timing {
 		return
@@ -261,7 +271,7 @@ func (p *Pool) markStalled() {
 			b.account.stalled += b.class.size
 		}
 	}
-	p.recovered.Signal() // which keeps the timer running for them
+	p.recovered.Signal() // the waiter that wakes restarts the timer
 	p.returned.Broadcast()
 }
 

@@ -9,14 +9,16 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A sharedCQ is a CQ and the part of it that is promised. Every request that can be pending has its slot, so a CQ never overruns.
+// A sharedCQ is a CQ, and a count of its entries that are reserved for queue pairs. Every request that can be pending has
+// an entry reserved, so the CQ never overruns.
 type sharedCQ struct {
 	cq             *uverbs.CQ
 	size, reserved int
-	next           *sharedCQ // in the poller's list, which its turn guards
+	next           *sharedCQ // in the poller's list; only the goroutine with the poller's turn uses it
 }
 
-// An Attachment is one queue pair's share of a Poller. Its life is Reserve, Attach and Detach.
+// An Attachment is one queue pair's share of a Poller. Reserve creates it, Attach connects it to a Sink, and Detach ends
+// it.
 type Attachment struct {
 	number   uint32
 	sink     Sink
@@ -28,7 +30,7 @@ type Attachment struct {
 	size   int
 }
 
-// Reserve makes room for so many completions of a queue pair that is about to be created.
+// Reserve sets aside CQ entries for the given number of completions, for a queue pair that is about to be created.
 func (p *Poller) Reserve(completions int) (*Attachment, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -46,12 +48,13 @@ func (p *Poller) Reserve(completions int) (*Attachment, error) {
 	return &Attachment{poller: p, queue: queue, size: completions}, nil
 }
 
-// findCQ returns a CQ that has the room, or else the last one if it can be enlarged.
+// findCQ returns a CQ that has enough unreserved entries, and enlarges the last CQ if necessary. It returns nil if that
+// fails.
 func (p *Poller) findCQ(completions int) *sharedCQ {
 	largest := p.reactor.maxCQSize
 	for i, queue := range p.queues {
 		wanted := queue.reserved + completions
-		// Doubling keeps set-up linear. If it fails, a new CQ may still work, or will say why not.
+		// Doubling keeps the total cost of resizing linear. If it fails, the caller tries a new CQ, and reports that error.
 		if wanted > queue.size && wanted <= largest && i == len(p.queues)-1 && queue.cq.Resize(min(max(2*queue.size, wanted), largest)) == nil {
 			queue.size = queue.cq.Config().Size
 		}
@@ -102,11 +105,11 @@ func (a *Attachment) CQ() *uverbs.CQ { return a.queue.cq }
 // Poller returns the poller.
 func (a *Attachment) Poller() *Poller { return a.poller }
 
-// Attach has sink take the completions of the queue pair with the given number. No Sink may call it, or Detach.
+// Attach routes the completions of the queue pair with the given number to sink. A Sink must not call Attach or Detach.
 func (a *Attachment) Attach(number uint32, sink Sink) (err error) {
 	p := a.poller
 	p.Exclusively(func() {
-		// An earlier queue pair of this number may have left completions for shared buffers.
+		// An earlier queue pair with the same number may have left completions, which must not go to the new sink.
 		p.deliverAll()
 		if cause := p.broken.Load(); cause != nil {
 			err = *cause
@@ -118,8 +121,8 @@ func (a *Attachment) Attach(number uint32, sink Sink) (err error) {
 	return err
 }
 
-// Detach follows the closing of the queue pair, and gives back its room. It delivers the last
-// completions, and then calls last, unless that is nil, as it would the Sink. One Tick may still come.
+// Detach is called after the queue pair was closed, and frees its CQ entries. It delivers the remaining completions. It
+// then calls last, if that is not nil, under the rules for a Sink. The Sink may still get one more Tick.
 func (a *Attachment) Detach(last func()) {
 	p := a.poller
 	p.Exclusively(func() {
@@ -137,7 +140,7 @@ func (a *Attachment) Detach(last func()) {
 }
 
 func (p *Poller) forget(a *Attachment) {
-	if p.byNumber[a.number] == a { // the number may be another's by now
+	if p.byNumber[a.number] == a { // a new queue pair may have the number by now
 		delete(p.byNumber, a.number)
 	}
 	p.recent[a.number%recentSize] = nil

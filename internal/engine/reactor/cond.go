@@ -6,12 +6,15 @@ import (
 	"sync/atomic"
 )
 
-// A Cond is a condition variable whose waiters poll, and can be cancelled. Its owner's mutex guards it, and the zero value works.
+// A Cond is a condition variable whose waiters poll for completions, and can be canceled. The mutex of the Cond's owner
+// guards it. The zero value is ready to use.
 //
-// Only ctx.Err ends a wait, never Done alone: the deadlines of a stream rely on that.
+// When a context's Done channel fires, a waiter checks Err, and keeps waiting if that is nil. The deadlines of package
+// socket's streams rely on this, because they can be moved after they have passed.
 type Cond struct {
-	waiting int // spinners that no signal is meant for yet, and parked waiters
-	// A spinner watches signals, and needs no waiter. unclaimed counts the spinners that a signal is meant for.
+	waiting int // goroutines that are spinning or parked, and have not been signaled
+	// A spinning goroutine watches the counter signals, and needs no waiter struct. spinning counts those that have not been
+	// signaled, and unclaimed counts the signals that such goroutines have yet to consume.
 	spinning, unclaimed int
 	signals             atomic.Uint64
 	spinner             Spinner
@@ -27,8 +30,8 @@ type waiter struct {
 	prev, next *waiter
 }
 
-// Wait unlocks mu, waits for Signal, Broadcast or the end of ctx, and locks mu again. It may return
-// nil without a reason. It returns an error only if it was not woken, so no Signal is lost.
+// Wait unlocks mu, waits for Signal, Broadcast or the end of ctx, and locks mu again. It may wake spuriously. It returns
+// an error only if it has consumed no signal, so a Signal is never lost.
 func (c *Cond) Wait(ctx context.Context, set *Set, mu *sync.Mutex) error {
 	if set != nil {
 		target := c.signals.Load() + 1
@@ -112,7 +115,8 @@ func (c *Cond) enqueue(set *Set) *waiter {
 	return w
 }
 
-// dequeue ends the waiter's demand at once, so that the poll which wakes the last one does not arm again.
+// dequeue removes a parked waiter. It withdraws the waiter's demand for polling at once, so that the poll which wakes the
+// last waiter does not arm the CQ again.
 func (c *Cond) dequeue(w *waiter) {
 	if w.prev != nil {
 		w.prev.next = w.next

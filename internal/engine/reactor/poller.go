@@ -12,21 +12,22 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A Poller delivers the completions of some queue pairs. It has one CQ, or more if they outgrow the largest.
+// A Poller delivers the completions of a set of queue pairs. It has one CQ, or several if the queue pairs need more
+// entries than the device's largest CQ has.
 //
-// One goroutine at a time has the turn to poll. Nobody on the data path waits for the turn:
-// a goroutine that finds it taken goes on, or asks the one that has it to poll once more.
+// Only one goroutine polls at a time, and is said to have the turn. No goroutine on the data path waits for the turn. One
+// that finds it taken either moves on, or asks the holder to poll once more.
 type Poller struct {
 	turn atomic.Uint32
 	// Only the goroutine with the turn writes these.
-	deliveries uint32 // counts the batches
+	deliveries uint32 // the number of batches delivered so far
 	batch      [batchSize]work.Completion
-	recent     [recentSize]*Attachment // by the low bits of their numbers
+	recent     [recentSize]*Attachment // a cache of byNumber, indexed by the low bits of the queue pair's number
 	byNumber   map[uint32]*Attachment
 	attached   []*Attachment
 	strays     Attachment
-	polled     *sharedCQ                    // the first of a list; nil once it is broken
-	cqs        atomic.Pointer[[]*uverbs.CQ] // the same, for arming
+	polled     *sharedCQ                    // the head of the list of CQs; nil once the poller is broken
+	cqs        atomic.Pointer[[]*uverbs.CQ] // the same CQs, for goroutines that arm them without the turn
 	broken     atomic.Pointer[error]
 
 	_ cpu.CacheLinePad
@@ -46,7 +47,7 @@ const (
 const (
 	turnFree = iota
 	turnTaken
-	turnOwed // taken, and to be followed by another poll
+	turnOwed // taken, and another goroutine has asked the holder to poll once more
 )
 
 func newPoller(r *Reactor) *Poller {
@@ -62,7 +63,8 @@ func (p *Poller) Poll() (found bool) {
 	return p.turn.CompareAndSwap(turnFree, turnTaken) && p.deliver(true)
 }
 
-// deliver needs the turn, and may give it up. It polls each CQ once, and gives each run of one queue pair's completions to its Sink.
+// deliver polls each CQ once, and passes each run of completions from one queue pair to that queue pair's Sink. The caller
+// has the turn. If yieldTurn is set, deliver gives the turn up.
 func (p *Poller) deliver(yieldTurn bool) (found bool) {
 	for queue := p.polled; queue != nil; queue = queue.next {
 		n, err := queue.cq.Poll(p.batch[:])
@@ -102,7 +104,7 @@ func (p *Poller) lookUp(number uint32) *Attachment {
 	return a
 }
 
-// A straySink is a Config.Stray, which may be nil, as the Sink of queue pairs that are not attached.
+// A straySink adapts Config.Stray, which may be nil, to be the Sink of all queue pairs that are not attached.
 type straySink func(*work.Completion)
 
 func (s straySink) Complete(completions []work.Completion) {
@@ -115,7 +117,8 @@ func (straySink) Fail(error) {}
 
 func (straySink) Tick() int { return 0 }
 
-// payTurn empties the CQs, for as long as others ask for that meanwhile, and gives up the turn.
+// payTurn empties the CQs, and repeats that for as long as other goroutines ask for it meanwhile. It then gives up the
+// turn.
 func (p *Poller) payTurn() (found bool) {
 	for owed := true; owed; owed = !p.turn.CompareAndSwap(turnTaken, turnFree) {
 		p.turn.Store(turnTaken)
@@ -124,7 +127,8 @@ func (p *Poller) payTurn() (found bool) {
 	return found
 }
 
-// pollEmpty sees to it that the CQs are emptied after the call began, by this goroutine or by the one that has the turn.
+// pollEmpty ensures that the CQs are emptied after the call began, either by this goroutine or by the one that has the
+// turn.
 func (p *Poller) pollEmpty() (found bool) {
 	for {
 		if p.turn.CompareAndSwap(turnFree, turnTaken) {
@@ -136,7 +140,7 @@ func (p *Poller) pollEmpty() (found bool) {
 	}
 }
 
-// Exclusively waits for the turn, and calls run as it would a Sink. No Sink may call it.
+// Exclusively waits for the turn, and calls run under the rules for a Sink. A Sink must not call it.
 func (p *Poller) Exclusively(run func()) {
 	var pause spin.BackOff
 	for !p.turn.CompareAndSwap(turnFree, turnTaken) {
@@ -151,16 +155,17 @@ func (p *Poller) Exclusively(run func()) {
 // Flush returns once every completion that was ready has been delivered. No Sink may call it.
 func (p *Poller) Flush() { p.Exclusively(func() { p.deliverAll() }) }
 
-// deliverAll needs the turn. A short batch proves nothing, since completions that package uverbs has set aside come in one of their own.
+// deliverAll polls until the CQs are empty. The caller has the turn. A short batch does not prove that a CQ is empty,
+// because package uverbs returns the completions that it has set aside in a batch of their own.
 func (p *Poller) deliverAll() (found bool) {
-	// Under steady traffic a CQ is never empty. After so many batches, all that is left in it is newer than the call.
+	// Under steady traffic a CQ is never empty. After this many batches, any completion that remains arrived after the call began.
 	for batches := 2*p.reactor.maxCQSize/batchSize + 2; batches > 0 && p.deliver(false); batches-- {
 		found = true
 	}
 	return found
 }
 
-// breakDown needs the turn.
+// breakDown stops the poller for good, and passes cause to every Sink. The caller has the turn.
 func (p *Poller) breakDown(cause error) {
 	if !p.broken.CompareAndSwap(nil, &cause) {
 		return

@@ -1,8 +1,9 @@
-// Package reactor polls completion queues, and lets goroutines wait for what those bring.
+// Package reactor polls completion queues (CQs), and lets goroutines wait for completions.
 //
-// Whoever waits polls, for everybody: first by spinning, if that has been paying, and then
-// parked, while the goroutine that reads a CQ's events polls in its place. So completions are
-// delivered only while somebody waits or calls [Set.Hold], and otherwise at the next tick.
+// A goroutine that waits also polls, and delivers the completions of every queue pair that shares its poller. It first
+// spins, if spinning has recently succeeded. It then parks, and the goroutine that reads the CQ's events polls for it. So
+// completions are delivered promptly only while some goroutine waits or has called [Set.Hold]. Otherwise they are
+// delivered at the next tick.
 package reactor
 
 import (
@@ -21,19 +22,20 @@ import (
 
 var verbs = bridge.Get[uverbs.Device, uverbs.PD, uverbs.CQ, uverbs.QP]()
 
-// TickInterval is how often a reactor looks at its CQs by itself, and the unit of Sink.Tick.
+// TickInterval is how often a reactor polls its CQs when nobody else does. It is also the unit of Sink.Tick.
 const TickInterval = 250 * time.Millisecond
 
-// A Sink takes the completions of one queue pair.
+// A Sink receives the completions of one queue pair.
 //
-// Complete and Fail run in whichever goroutine polls, one at a time for each Poller and under no lock.
-// They may post, poll and signal, but must not wait. Nobody may hold a lock that they take while polling.
+// Complete and Fail run in whichever goroutine is polling. For each Poller only one such call runs at a time, and no lock
+// is held. They may post, poll and signal, but must not block. A goroutine that polls must not hold any lock that they
+// take.
 type Sink interface {
 	// Complete is given completions in their order. The slice is valid during the call.
 	Complete(completions []work.Completion)
 	// Fail says that the CQ or the device is dead, and that no more completions will come.
 	Fail(cause error)
-	// Tick is called from the reactor's own goroutine, and returns after how many ticks it wants the next call.
+	// Tick is called from the reactor's own goroutine. It returns the number of ticks until it wants to be called again.
 	Tick() (ticks int)
 }
 
@@ -41,8 +43,8 @@ type Sink interface {
 type Config struct {
 	// Pollers is the number of goroutines that can deliver completions at once; 1 by default.
 	Pollers int
-	// Spin is how long a waiter polls before it parks, and not at all if negative.
-	// By default it is spin.Default, and then only while spinning pays and the process has CPUs to spare.
+	// Spin is how long a waiter polls before it parks. If it is negative, waiters park at once. By default a waiter spins for
+	// spin.Default, but only while spinning succeeds and the process has CPUs to spare.
 	Spin time.Duration
 	// SharedReceives is the depth of an SRQ that the queue pairs use. Each CQ has room for all of it.
 	SharedReceives int
@@ -52,7 +54,7 @@ type Config struct {
 	Tick func()
 }
 
-// A Reactor is the pollers of one device, and one goroutine that ticks.
+// A Reactor has the pollers of one device, and one goroutine that calls them every TickInterval.
 type Reactor struct {
 	device    *uverbs.Device
 	config    Config
@@ -65,7 +67,7 @@ type Reactor struct {
 	ticker sync.WaitGroup
 }
 
-// New returns a reactor, whose CQs are made as they are needed. The device stays the caller's.
+// New returns a reactor, which creates CQs as they are needed. The caller remains responsible for closing the device.
 func New(device *uverbs.Device, config Config) (*Reactor, error) {
 	attr, err := device.Attr()
 	if err != nil {
@@ -90,14 +92,14 @@ func (r *Reactor) NextPoller() *Poller {
 
 func (r *Reactor) spinLimit() time.Duration { return cmp.Or(r.config.Spin, spin.Default) }
 
-// Flush delivers every completion that is ready. No Sink may call it, or Fail or Close.
+// Flush delivers every completion that is ready. A Sink must not call Flush, Fail or Close, which would deadlock.
 func (r *Reactor) Flush() {
 	for _, p := range r.pollers {
 		p.Flush()
 	}
 }
 
-// Fail delivers what is ready, gives every Sink the cause, and refuses new ones.
+// Fail delivers the completions that are ready, passes cause to every Sink, and refuses new attachments.
 func (r *Reactor) Fail(cause error) {
 	for _, p := range r.pollers {
 		p.Exclusively(func() {

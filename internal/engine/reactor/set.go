@@ -2,10 +2,11 @@ package reactor
 
 import "time"
 
-// A Set is the pollers that a waiter serves, which may be of several devices. A nil Set has none.
+// A Set is the group of pollers that a waiting goroutine polls. They may belong to several devices. A nil Set has no
+// pollers.
 type Set struct {
 	pollers []*Poller
-	// These follow the first poller's reactor.
+	// These settings are those of the first poller's reactor.
 	spinLimit          time.Duration
 	adaptive, software bool
 }
@@ -26,7 +27,7 @@ func (s *Set) all() []*Poller {
 	return s.pollers
 }
 
-// First returns the first poller, which is quicker to call if it is the only one.
+// First returns the first poller. If the set has only one, calling it directly is quicker than Poll.
 func (s *Set) First() *Poller { return s.pollers[0] }
 
 // Poll gives each poller one try, and reports whether any had completions.
@@ -37,8 +38,8 @@ func (s *Set) Poll() (found bool) {
 	return found
 }
 
-// Hold has completions delivered as they come, as if a waiter were parked, until Release.
-// It polls only in another goroutine, so any lock may be held.
+// Hold makes the pollers deliver completions as they arrive, as if a waiter were parked, until Release is called. Hold
+// never polls in the calling goroutine, so the caller may hold any lock.
 func (s *Set) Hold() {
 	for _, p := range s.all() {
 		p.demand.Add(1)

@@ -8,7 +8,8 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// shared holds the reactors of connections that have no Domain, so that none of those needs a goroutine or a CQ of its own.
+// shared holds the reactors that connections without a Domain share, so that no such connection needs a goroutine or a CQ
+// of its own.
 var shared = struct {
 	sync.Mutex
 	reactors map[sharedKey]*sharedReactor
@@ -26,7 +27,7 @@ type sharedReactor struct {
 
 const maxSharedPollers = 32
 
-// Borrow returns the process's reactor for a device and a Config.Spin, and the function that gives it back.
+// Borrow returns the process's shared reactor for a device and a value of Config.Spin, and the function that releases it.
 func Borrow(device *uverbs.Device, spin time.Duration) (*Reactor, func() error, error) {
 	shared.Lock()
 	defer shared.Unlock()
@@ -49,7 +50,7 @@ func Borrow(device *uverbs.Device, spin time.Duration) (*Reactor, func() error, 
 	}), nil
 }
 
-// leave reports whether that was the last user.
+// leave removes one user, and reports whether it was the last.
 func (s *sharedReactor) leave(key sharedKey) bool {
 	shared.Lock()
 	defer shared.Unlock()

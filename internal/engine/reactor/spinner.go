@@ -9,26 +9,29 @@ import (
 )
 
 var (
-	// procs is GOMAXPROCS as of the newest reactor, since asking for it takes a lock of the scheduler's.
+	// procs caches GOMAXPROCS as of the creation of the newest reactor, because runtime.GOMAXPROCS takes the scheduler's lock.
 	procs atomic.Int32
-	// busyCPUs counts the goroutines of the process that have been spinning for a while under the default setting.
+	// busyCPUs counts the goroutines of the process that have been spinning for more than freeLooks polls, with the default
+	// Config.Spin.
 	busyCPUs atomic.Int32
 	// wakes counts the parked waiters that were woken.
 	wakes atomic.Uint32
 )
 
 const (
-	// spinnersPerPoller lets a sender and a receiver both poll, while a crowd parks.
+	// spinnersPerPoller lets one sender and one receiver both spin. Further waiters park.
 	spinnersPerPoller = 2
-	// freeLooks take about one round trip. Counting so short a spin for the process would cost more than the spin.
+	// freeLooks is the number of polls that take about one round trip. A shorter spin is not counted in busyCPUs, because the
+	// shared counter would cost more than the spin.
 	freeLooks = 64
-	// From so many parked waiters on, a poller whose waiters are being woken has better uses for a CPU than to spin.
+	// parkedCrowd is the number of parked waiters at which a spinner stops if any of them is woken, because they need the CPU.
 	parkedCrowd = 4
-	// longestRest is the most waits that go without spinning after one that spun in vain.
+	// longestRest is the largest number of waits that skip spinning after a spin has timed out.
 	longestRest = 255
 )
 
-// takeCPU reports whether the process can afford one more spinner: it can a quarter of its CPUs, or two.
+// takeCPU counts one more spinner, and reports whether the process can afford it. Spinners may use a quarter of the CPUs,
+// or two if that is more.
 func takeCPU() bool {
 	if busyCPUs.Add(1) > max(procs.Load()/4, 2) {
 		returnCPU()
@@ -39,13 +42,14 @@ func takeCPU() bool {
 
 func returnCPU() { busyCPUs.Add(-1) }
 
-// A Spinner remembers whether spinning has paid for one kind of wait. Each spin that
-// runs out of time doubles the number of waits that go without, and each success halves it.
+// A Spinner remembers whether spinning has succeeded for one kind of wait. Each spin that times out doubles the number of
+// following waits that do not spin, and each success halves that number.
 type Spinner struct {
 	rest, resting atomic.Int32
 }
 
-// Until polls, and goes on for as long as that is likely to pay. It reports whether counter has reached target.
+// Until polls until counter reaches target, or until further spinning is unlikely to help. It reports whether counter has
+// reached target.
 func (s *Spinner) Until(ctx context.Context, set *Set, counter *atomic.Uint64, target uint64) bool {
 	set.Poll()
 	if counter.Load() >= target {
@@ -79,7 +83,8 @@ func (s *Spinner) Until(ctx context.Context, set *Set, counter *atomic.Uint64, t
 	return counter.Load() >= target
 }
 
-// spin reports whether it gave up for want of time or of a CPU.
+// spin polls until counter reaches target or ctx ends. It reports whether it gave up earlier, because its time was over or
+// the CPU is needed.
 func (s *Set) spin(ctx context.Context, counter *atomic.Uint64, target uint64) (expired bool) {
 	pace, counted, wakesAtStart := spin.Pace{Hardware: !s.software}, false, wakes.Load()
 	for looks := 1; !expired && ctx.Err() == nil; looks++ {
@@ -98,7 +103,7 @@ func (s *Set) spin(ctx context.Context, counter *atomic.Uint64, target uint64) (
 		if s.adaptive && wakes.Load() != wakesAtStart && s.pollers[0].demand.Load() >= parkedCrowd {
 			expired = true
 		} else if found && wakes.Load() != before {
-			runtime.Gosched() // those whom the poll woke may be queued behind this goroutine
+			runtime.Gosched() // the goroutines that this poll woke may be waiting for this CPU
 		}
 	}
 	if counted {

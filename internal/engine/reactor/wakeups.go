@@ -8,32 +8,37 @@ import (
 	"github.com/pureverbs/pureverbs/internal/spin"
 )
 
-// wakeups is a poller's account of who needs it polled, and who is polling it. Whenever there is
-// demand and no spinner, the CQs are armed. Each side changes its own counter and then reads the other's.
+// wakeups decides when a poller's CQs must be armed to raise an event: whenever there is demand and nobody spins. A
+// goroutine that changes one of those two counters reads the other afterwards, so no wake-up is missed.
+//
+// An event is wasted if another goroutine has polled its completions already. That happens when a busy caller shares the
+// poller with a parked one: each of its requests raises an interrupt. The poller then starts a stand-in, which is a
+// goroutine that spins on behalf of the parked waiters, so that the CQs need not be armed.
 type wakeups struct {
-	demand   atomic.Int32 // parked waiters and holds
-	spinners atomic.Int32 // waiters that spin, and standInWeight for a stand-in
-	// armed says that an event is on order, or that takeEvent has yet to run for one.
+	demand   atomic.Int32 // parked waiters, and calls of Set.Hold that are not released
+	spinners atomic.Int32 // spinning waiters, plus standInWeight while a stand-in runs
+	// armed says that an event has been requested, or has come and takeEvent has not handled it yet.
 	armed atomic.Bool
-	// wastedEvents counts those in a row whose completions somebody else had polled.
+	// wastedEvents counts consecutive wasted events.
 	wastedEvents atomic.Int32
-	// futileStandIns counts those in a row that saw next to no traffic. Each doubles the waste that is tolerated.
+	// futileStandIns counts consecutive stand-ins that saw almost no traffic. Each doubles the number of wasted events before
+	// the next.
 	futileStandIns atomic.Int32
 
-	// Bound once, since a go statement on a method would allocate.
+	// These are the methods arm and standIn, bound once because a go statement on a method would allocate.
 	startArm, startStandIn func()
 }
 
 const (
 	standInWeight = 1 << 16
-	// After so many wasted events, a busy caller is taken to be raising an interrupt with each of its requests.
+	// tolerableWaste is the number of wasted events after which a stand-in starts.
 	tolerableWaste = 4
 	mostDoublings  = 8
-	// A stand-in has paid if it has spared so many events.
+	// payingDeliveries is the number of events that a stand-in must save in order not to count as futile.
 	payingDeliveries = 16
 )
 
-// claimArming reports whether the caller is to call arm.
+// claimArming reports whether the CQs need arming. If it returns true, the caller must call arm.
 func (p *Poller) claimArming() bool {
 	return p.demand.Load() > 0 && p.spinners.Load() == 0 && !p.armed.Load() && !p.armed.Swap(true)
 }
@@ -44,7 +49,7 @@ func (p *Poller) armIfWanted() {
 	}
 }
 
-// arm polls afterwards, because arming ignores the completions that are there already.
+// arm requests an event from each CQ. It polls afterwards, because completions that are there already raise no event.
 func (p *Poller) arm() {
 	for _, cq := range *p.cqs.Load() {
 		_ = verbs.Arm(cq) // the poll reports a dead CQ
@@ -52,7 +57,8 @@ func (p *Poller) arm() {
 	p.pollEmpty()
 }
 
-// takeEvent runs in the goroutine that reads a CQ's events, which is thus the only one between the interrupt and a parked waiter.
+// takeEvent runs in the goroutine that reads a CQ's events. It delivers the completions itself, so only one goroutine
+// stands between the interrupt and a parked waiter.
 func (p *Poller) takeEvent() {
 	p.armed.Store(false)
 	if p.pollEmpty() {
@@ -74,7 +80,8 @@ func (p *Poller) standInPays() bool {
 	return p.wastedEvents.Load() >= tolerableWaste<<p.futileStandIns.Load() && procs.Load() > 1
 }
 
-// standIn spins for the parked waiters for as long as there is traffic, which spares an interrupt for each completion.
+// standIn spins on behalf of the parked waiters for as long as there is traffic, which saves an interrupt for each
+// completion.
 func (p *Poller) standIn() {
 	r := p.reactor
 	adaptive := r.config.Spin == 0
@@ -85,7 +92,7 @@ func (p *Poller) standIn() {
 			before := wakes.Load()
 			if p.Poll() && wakes.Load() != before {
 				if adaptive {
-					break // the traffic is no longer only that of callers who poll for themselves
+					break // a parked waiter got traffic, so events are no longer wasted
 				}
 				runtime.Gosched()
 			}

@@ -6,22 +6,24 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// MaxBacklog is the number of waiting requests from which Start refuses more.
+// MaxBacklog limits the backlog: Start refuses new requests while this many are waiting.
 const MaxBacklog = 1 << 16
 
 var errBacklogFull = fault.ExceededAs(uverbs.ErrQueueFull, "backlog", MaxBacklog+1, MaxBacklog,
 	"%d requests that were started still wait for room or for the peer; wait for some of them first", MaxBacklog)
 
-// keptEntries bounds the memory that a burst leaves behind.
+// keptEntries limits how many unused entries are kept for reuse, so that a burst does not hold its memory for ever.
 const keptEntries = 1024
 
-// backlog holds the requests that are not staged yet. The queue's lock is held in all of this file.
+// backlog holds the requests that are not staged yet. Every function in this file expects the queue's lock to be held.
 type backlog struct {
-	// uncredited is empty unless its first request needs a credit, and there is none. overflow is empty while there is room.
+	// uncredited has entries only while its first request needs a credit and there is none. overflow has entries only while
+	// the queue has no free slot.
 	uncredited, overflow list
 	waiting              int
-	unstagedMessages     int // after the end, those that never were
-	// unattended counts the entries and holds for which nobody waits. While there are any, the queue holds its pollers.
+	unstagedMessages     int // messages in the backlog; after End, those that were never staged
+	// unattended counts the entries and holds for which no caller is waiting, and so polling. While there are any, the queue
+	// has its pollers deliver completions by themselves (see reactor.Set.Hold).
 	unattended int
 
 	spareEntries *entry
@@ -65,13 +67,14 @@ func (l *list) remove(e *entry) {
 	}
 }
 
-// enqueue takes a valid request as far as it can go without a doorbell. It returns the list in which that waits, or nil if it is staged.
+// enqueue stages a valid request, or else adds it to the backlog. It does not ring the doorbell. It returns the list in
+// which the request waits, or nil if the request was staged.
 func (q *Queue) enqueue(r *work.Send, size uint32, s *submission, mode Mode) *list {
 	if mode&(charged|inOrder) != 0 {
 		if q.uncredited.first != nil || mode&charged != 0 && q.credits == 0 {
 			q.uncredited.insert(q.newEntry(r, s, mode), nil)
 			q.stall.begin()
-			q.creditFreed.Broadcast() // they line up behind it
+			q.creditFreed.Broadcast() // callers that wait for a credit now queue behind this request
 			return &q.uncredited
 		}
 		if mode&charged != 0 {
@@ -91,7 +94,7 @@ func (q *Queue) enqueue(r *work.Send, size uint32, s *submission, mode Mode) *li
 	return &q.overflow
 }
 
-// noteStaged follows the staging of a request, and notes who is to hear of its end.
+// noteStaged is called after a request was staged. It records who must be told when the request ends.
 func (q *Queue) noteStaged(s *submission, mode Mode) {
 	s.last = q.staged
 	if s.to != nil || s.op != nil {
@@ -134,7 +137,7 @@ func (q *Queue) newEntry(r *work.Send, s *submission, mode Mode) *entry {
 	return e
 }
 
-// count adds an entry to the totals, or with -1 takes it out.
+// count adds an entry to the backlog's counters if sign is 1, and removes it if sign is -1.
 func (q *Queue) count(e *entry, sign int) {
 	q.waiting += sign
 	if e.mode&counted != 0 {
@@ -169,7 +172,7 @@ func (q *Queue) discard(l *list, e *entry) {
 	}
 }
 
-// advance moves on the requests for which there are credits and room now, and posts them.
+// advance stages and posts the waiting requests for which there now are credits and slots.
 func (q *Queue) advance() {
 	for e := q.uncredited.first; e != nil && (e.mode&charged == 0 || q.credits > 0); e = q.uncredited.first {
 		if e.mode&charged != 0 {

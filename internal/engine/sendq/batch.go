@@ -8,14 +8,15 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A batch is the staged requests. The last of them always asks for a completion.
+// A batch holds the staged requests. The last of them always asks for a completion.
 type batch struct {
-	// The requests own their elements and inline data, so that callers' arguments stay on their stacks, and keep that memory for reuse.
+	// next has the staged requests, and spare is the slice that replaces it at the next doorbell. Each request has its own
+	// copy of its SGEs and inline data, so the callers' arguments do not escape to the heap. That memory is reused.
 	next, spare []work.Send
-	// lastHasMore says that the last request's own caller has more to come.
+	// lastHasMore says that the last request was submitted with the mode More.
 	lastHasMore               bool
-	unsignaled, maxUnsignaled int  // requests in a row
-	ringing                   bool // whether a goroutine is posting, and will come back for next
+	unsignaled, maxUnsignaled int  // consecutive requests that ask for no completion
+	ringing                   bool // whether a goroutine is posting; it will then also post what is staged meanwhile
 	doorbells                 uint64
 
 	lastRead     Ticket
@@ -24,16 +25,18 @@ type batch struct {
 }
 
 const (
-	// longestUnsignaledRun bounds how long a caller waits for the requests behind its own.
+	// longestUnsignaledRun limits how many later requests a caller may have to wait for, before a completion tells it of its
+	// own.
 	longestUnsignaledRun = 31
-	// quickBytes is the most that a request may move and still report for those of other callers.
+	// quickBytes is the size of the largest request whose completion may stand in for those of other callers' requests.
 	quickBytes = 4096
 )
 
-// stage appends a valid request of so many bytes, for which there is room, to the batch.
+// stage appends a valid request of size bytes to the batch. The queue must have a free slot.
 func (q *Queue) stage(r *work.Send, size uint32, mode Mode) {
 	held := (size == 0 || q.holdsAtomics) && q.prepareFor(r, size, mode)
-	// A request reports for the one before it, unless that would keep another caller waiting for something slow.
+	// This request's completion implies that of the previous one, which then needs none of its own. The exception is a slow
+	// request, which would keep the previous request's caller waiting.
 	n := len(q.next)
 	if n > 0 && !held && q.unsignaled < q.maxUnsignaled && (q.lastHasMore || q.isQuick(r.Op, size, mode)) {
 		q.next[n-1].Flags |= work.Unsignaled
@@ -48,7 +51,8 @@ func (q *Queue) stage(r *work.Send, size uint32, mode Mode) {
 	copyRequest(own, r)
 }
 
-// prepareFor stages the escape and adds the hold that a request may need. It reports whether the request is held.
+// prepareFor stages the escape that r may need (see Terms.Escape), and adds the hold that it may need. It reports whether
+// r is held.
 func (q *Queue) prepareFor(r *work.Send, size uint32, mode Mode) (held bool) {
 	if size == 0 && mode&(counted|Last) == counted && q.terms.Escape != nil {
 		if op, imm, needed := q.terms.Escape(r.Op, r.Imm); needed {
@@ -62,12 +66,13 @@ func (q *Queue) prepareFor(r *work.Send, size uint32, mode Mode) (held bool) {
 	return true
 }
 
-// isQuick leaves out a message without flow control, which may wait at the peer for any time.
+// isQuick reports whether a request will complete promptly. A message without flow control may not, because the peer may
+// have no buffer for it.
 func (q *Queue) isQuick(op work.Op, size uint32, mode Mode) bool {
 	return size <= quickBytes && mode&(More|Last) == 0 && (q.terms.Window > 0 || !IsMessage(op))
 }
 
-// extend returns a new last request, which still holds an earlier one's fields.
+// extend appends a request to the batch and returns it. The request still has the fields and buffers of its previous use.
 func (b *batch) extend() *work.Send {
 	n := len(b.next)
 	if n == cap(b.next) {
@@ -77,7 +82,7 @@ func (b *batch) extend() *work.Send {
 	return &b.next[n]
 }
 
-// copyRequest goes field by field, since copying the struct would make the caller's slices escape.
+// copyRequest copies field by field, because assigning the whole struct would make the caller's slices escape to the heap.
 func copyRequest(to, from *work.Send) {
 	to.Op, to.Flags, to.Imm, to.Remote = from.Op, from.Flags&^work.Unsignaled, from.Imm, from.Remote
 	if from.Op > work.OpRead {
@@ -103,7 +108,8 @@ func (q *Queue) Ring() {
 	q.ring()
 }
 
-// ring posts what is staged, up to a hold. It lets go of mu around the doorbell, and requests that others stage meanwhile share the next one.
+// ring posts the staged requests, up to the first hold. It releases mu while it posts. Requests that other goroutines
+// stage meanwhile share the next doorbell.
 func (q *Queue) ring() {
 	if q.ringing {
 		return

@@ -9,13 +9,14 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A Pending stands for requests whose caller has yet to see them end, in Wait, or to give them up, with Withdraw. The zero Pending stands for none.
+// A Pending stands for requests that a caller has submitted and not yet seen end. The caller must either see their outcome
+// through Wait, or give them up with Withdraw. The zero Pending stands for no request.
 type Pending struct {
 	ticket Ticket // notStaged if there is an Op
 	op     *Op
 }
 
-// Await returns the Pending for a wait on a ticket, which needs no Withdraw.
+// Await returns a Pending with which to wait for a ticket. Such a Pending needs no Withdraw.
 func Await(t Ticket) Pending { return Pending{ticket: t} }
 
 // IsOver reports whether p stands for no request.
@@ -28,24 +29,24 @@ func (s *submission) pending() Pending {
 	return Pending{ticket: s.last}
 }
 
-// crowd tells whether callers are so many that they should share doorbells.
+// crowd detects that so many goroutines are in Do at once that they should share doorbells.
 type crowd struct {
 	callers atomic.Int32
-	// slowYield says that every P is busy, so that a yield takes a time slice.
+	// slowYield says that every P of the Go scheduler is busy, so that yielding would cost a whole time slice.
 	slowYield atomic.Bool
 }
 
 const (
 	crowdSize = 3
-	// timeSlice is most of one of Go's scheduler.
+	// timeSlice is a little less than the 10 ms after which Go's scheduler preempts a goroutine.
 	timeSlice = 8 * time.Millisecond
 )
 
-// Tick is called now and then, and has a crowd try yielding again.
+// Tick is called periodically. It clears slowYield, so that callers try yielding again.
 func (c *crowd) Tick() { c.slowYield.Store(false) }
 
-// Do is Post and then Wait. In a crowd it lets the others that are ready to run have their
-// turn, and whoever comes back first rings for all. So a call costs one switch of goroutines.
+// Do is Post followed by Wait. When many goroutines call it at once, each stages its request and yields, and the first to
+// run again rings the doorbell for all of them. A call then costs only one goroutine switch.
 func (q *Queue) Do(ctx context.Context, r *work.Send, mode Mode) (p Pending, err error) {
 	if q.callers.Add(1) >= crowdSize && !q.slowYield.Load() {
 		mode |= shared
@@ -68,14 +69,15 @@ func (q *Queue) Do(ctx context.Context, r *work.Send, mode Mode) (p Pending, err
 	return p, err
 }
 
-// Post hands over a request, which it may change. It waits only if that is a message for which the peer has no room.
+// Post submits a request, and may modify it. It blocks only if the request is a message and the peer has given no credit
+// for it.
 func (q *Queue) Post(ctx context.Context, r *work.Send, mode Mode) (Pending, error) {
 	err := ctx.Err()
 	q.mu.Lock()
 	return q.post(ctx, r, mode, err)
 }
 
-// post is given ctx's error, which was read outside the lock. It unlocks mu.
+// post is Post with mu held, and unlocks mu. err is ctx.Err(), which the caller has read before taking the lock.
 func (q *Queue) post(ctx context.Context, r *work.Send, mode Mode, err error) (Pending, error) {
 	var s submission
 	message := IsMessage(r.Op) && mode&Control == 0
@@ -102,14 +104,15 @@ func (q *Queue) post(ctx context.Context, r *work.Send, mode Mode, err error) (P
 	return s.pending(), err
 }
 
-// shareDoorbell yields, and rings unless somebody has done so for t. It unlocks mu.
+// shareDoorbell yields so that other callers can stage their requests. It then rings the doorbell, unless another caller
+// has posted t meanwhile. It unlocks mu.
 func (q *Queue) shareDoorbell(t Ticket) {
 	first, ringing := len(q.next) == 1, q.ringing
 	q.mu.Unlock()
 	switch {
 	case ringing:
 		return
-	case first: // it finds out whether the others are too busy to give the turn back
+	case first: // the batch's first caller measures how long a yield takes
 		began := time.Now()
 		runtime.Gosched()
 		if time.Since(began) > timeSlice {
@@ -127,7 +130,7 @@ func (q *Queue) shareDoorbell(t Ticket) {
 	}
 }
 
-// DoAll is Do for several requests, which it takes in their order or not at all, and leaves unchanged.
+// DoAll is Do for several requests. It submits all of them in order, or none, and does not modify them.
 func (q *Queue) DoAll(ctx context.Context, reqs []work.Send) (Pending, error) {
 	if err := ctx.Err(); err != nil {
 		return Pending{}, err
@@ -143,7 +146,8 @@ func (q *Queue) DoAll(ctx context.Context, reqs []work.Send) (Pending, error) {
 	return q.Wait(ctx, s.pending())
 }
 
-// Wait returns the outcome of p. If ctx ends first it returns p, with ctx's error.
+// Wait waits for the requests of p, and returns the zero Pending and their outcome. If ctx ends first, it returns p and
+// ctx's error.
 func (q *Queue) Wait(ctx context.Context, p Pending) (Pending, error) {
 	if q.HasSucceeded(p.ticket) {
 		return Pending{}, nil
@@ -180,8 +184,8 @@ func (q *Queue) park(ctx context.Context, p Pending) (Pending, error) {
 	return Pending{}, op.err
 }
 
-// Withdraw takes back those requests of p that are not staged. It returns the ticket of the last
-// of the others, or 0 if there is none, and whether those are all of them.
+// Withdraw takes back those requests of p that are not staged yet. It returns the ticket of the last request that was
+// staged, or 0 if none was. whole says that all of the requests were staged.
 func (q *Queue) Withdraw(p Pending) (last Ticket, whole bool) {
 	if p.op == nil {
 		return p.ticket, true
@@ -194,7 +198,8 @@ func (q *Queue) Withdraw(p Pending) (last Ticket, whole bool) {
 	return last, whole
 }
 
-// Stage is Submit for a request that is no message, and waits until that has a ticket. After an error, to has been called or is about to be.
+// Stage is Submit for a request that is not a message, but waits until the request has a slot, and returns its ticket. If
+// Stage returns an error, to has been called or soon will be.
 func (q *Queue) Stage(ctx context.Context, r *work.Send, to Completer, mode Mode) (Ticket, error) {
 	q.mu.Lock()
 	if !q.tryPost(r, mode) {
@@ -230,7 +235,7 @@ func (q *Queue) stageWhenRoom(ctx context.Context, r *work.Send, to Completer, m
 // awaitTicket unlocks mu.
 func (q *Queue) awaitTicket(ctx context.Context, s *submission) (Ticket, error) {
 	op := s.op
-	if op.last == 0 { // it may have been staged while the doorbell was rung
+	if op.last == 0 { // otherwise the request was staged while submit had released the lock
 		q.mu.Unlock()
 		q.spinner.Until(ctx, q.set, &op.finished, 1)
 		q.mu.Lock()

@@ -14,21 +14,24 @@ type Terms struct {
 	MaxMessage int
 	// Window is how many messages the peer has room for, or 0 without flow control.
 	Window int
-	// Escape, if set, is asked about each empty message, and may name an empty request that must come directly before it.
+	// Escape, if set, is called for each empty message. If the peer would mistake that message for a control message, Escape
+	// returns an empty request that the queue then sends directly before it.
 	Escape func(op work.Op, imm uint32) (escapeOp work.Op, escapeImm uint32, needed bool)
 }
 
-// flowControl counts the messages that the peer has room for.
+// flowControl counts credits. One credit means that the peer has room for one more message.
 type flowControl struct {
 	terms       Terms
 	messageMode Mode
 	sealed      bool
-	// reserved credits are spared by the callers who wait, but not by the uncredited requests, who could otherwise wait for ever.
+	// reserved counts the credits that Reserve has set aside. Blocking callers leave those alone. Requests in the backlog may
+	// take them, because they could otherwise wait for ever.
 	credits, reserved int
-	// Callers who need one credit are woken one at a time, and each wakes the next.
+	// creditFreed wakes the callers that need one credit. They are woken one at a time, and each wakes the next. creditsRose
+	// wakes the callers of AwaitCredits.
 	creditFreed, creditsRose reactor.Cond
 
-	// onCredits is called once there are wantedCredits. While it is set, the queue holds its pollers.
+	// onCredits is called once there are wantedCredits. While it is set, the pollers deliver completions by themselves.
 	onCredits     func()
 	wantedCredits int
 
@@ -54,7 +57,8 @@ func (q *Queue) Seal() {
 	q.creditsRose.Broadcast()
 }
 
-// admitMessage expects mu to be held, as do the other unexported methods.
+// admitMessage returns an error if a message must be refused. It expects mu to be held, as do the other unexported methods
+// in this file.
 func (q *Queue) admitMessage(op work.Op, size uint64) error {
 	if q.sealed || size > uint64(q.terms.MaxMessage) && op != work.OpWriteImm {
 		return q.refuseMessage(size)
@@ -75,7 +79,8 @@ func (q *Queue) refuseMessage(size uint64) error {
 
 func (q *Queue) lacksCredit() bool { return q.credits <= q.reserved && q.terms.Window > 0 }
 
-// awaitCredit does not wait behind uncredited requests, which take every credit that comes: the caller's joins them.
+// awaitCredit waits until there is a credit. It returns early if the backlog has uncredited requests: those would take
+// every credit that arrives, so the caller's request must queue behind them.
 func (q *Queue) awaitCredit(ctx context.Context, op work.Op, size uint64) error {
 	for {
 		if err := q.admitMessage(op, size); err != nil {
@@ -112,8 +117,8 @@ func (q *Queue) announceCredits() {
 	q.creditsRose.Broadcast()
 }
 
-// Reserve waits until the peer has room for a message, and sets that aside for a request with the mode Reserved, or for
-// Unreserve. It comes before the message takes a buffer, so that a slow peer cannot tie those up.
+// Reserve waits for a credit, and sets it aside. The caller must then submit a request with the mode Reserved, or call
+// Unreserve. Callers reserve before they take a copy buffer, so that a slow peer cannot tie up those buffers.
 func (q *Queue) Reserve(ctx context.Context, op work.Op, size int) error {
 	q.mu.Lock()
 	err := q.awaitCredit(ctx, op, uint64(size))
@@ -133,8 +138,8 @@ func (q *Queue) Unreserve() {
 	q.offerCredit()
 }
 
-// AddCredits takes in the peer's word that it has room for more messages. It returns
-// false if that is more than it was owed. Only the queue pair's Sink may call it.
+// AddCredits adds the credits that the peer has returned. It returns false if the peer returns more credits than were
+// spent. Only the queue pair's Sink may call it.
 func (q *Queue) AddCredits(count uint32) bool {
 	q.mu.Lock()
 	if q.terms.Window == 0 || count > uint32(q.terms.Window-q.credits) {
@@ -165,7 +170,8 @@ func (q *Queue) Credits() int {
 	return credits
 }
 
-// AwaitCredits waits until there are so many. The peer may keep back just under half of its window, so it never ends for more than the rest.
+// AwaitCredits waits until there are count credits. The peer returns credits in batches, and may withhold just under half
+// of its window. So a count above half of the window plus one may never be reached.
 func (q *Queue) AwaitCredits(ctx context.Context, count int) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -184,8 +190,9 @@ func (q *Queue) AwaitCredits(ctx context.Context, count int) error {
 	}
 }
 
-// OnCredits has due called, as a Completer would be, once there are so many credits. It replaces an earlier
-// call. It returns false, and arranges nothing, if they are there already. After the end due is never called.
+// OnCredits arranges for due to be called once there are count credits, under the rules for a Completer. It replaces any
+// earlier arrangement. If the credits are there already, it arranges nothing and returns false. After End, due is never
+// called.
 func (q *Queue) OnCredits(count int, due func()) (arranged bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()

@@ -5,7 +5,9 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// The responder of Linux's rxe remembers one length for all reads and writes. If a read request arrives
+// Holds work around two faults of Linux's rxe.
+//
+// The responder of rxe remembers one length for all reads and writes. If a read request arrives
 // again, as it does after its answer was lost, and the last write was empty, it answers without looking
 // up the key: it warns, and fails the connection. The faulty device is the peer's, so on every device an
 // empty write stays staged, with all that follows it, until the reads before it have completed.
@@ -14,11 +16,11 @@ import (
 // that is an atomic, rxe's requester completes it without its result. So on rxe an atomic stays staged
 // until the sends and writes before it have completed, after which none of them is sent again.
 
-// A hold keeps a request, and all that follow it, from the device.
+// A hold keeps a staged request, and all that follow it, from being posted.
 type hold struct {
-	request    Ticket // its ID
-	until      Ticket // what has to complete first
-	unattended bool   // whether no caller polls for that
+	request    Ticket // the held request's ID
+	until      Ticket // the request that has to complete first
+	unattended bool   // whether no caller is polling for that completion
 }
 
 var atomics = provider.Ops(work.OpFetchAdd, work.OpCompareSwap)
@@ -27,7 +29,8 @@ func isEmptyWrite(r *work.Send) bool {
 	return (r.Op == work.OpWrite || r.Op == work.OpWriteImm) && Length(r) == 0
 }
 
-// mayHold reports whether a request with op can have an obstacle. mu is held, here and below.
+// mayHold is a cheap test of whether a request with op may have an obstacle. This and the following methods expect mu to
+// be held.
 func (q *Queue) mayHold(op work.Op) bool {
 	return q.lastRead > q.retired && op != work.OpRead || q.holdsAtomics
 }
@@ -42,7 +45,7 @@ func (q *Queue) obstacle(r *work.Send) Ticket {
 	}
 	for t := q.staged; t > q.retired; t-- {
 		switch op := q.slot(t - 1).op(); {
-		case atomics.Has(op): // which has waited for those before it
+		case atomics.Has(op): // an earlier atomic has already waited for the requests before it
 			return 0
 		case op != work.OpRead:
 			return t
@@ -51,7 +54,7 @@ func (q *Queue) obstacle(r *work.Send) Ticket {
 	return 0
 }
 
-// addHold is for the request that is about to be staged.
+// addHold holds back the request that is about to be staged.
 func (q *Queue) addHold(r *work.Send, mode Mode) {
 	h := hold{request: q.staged, until: q.obstacle(r), unattended: mode&awaited == 0}
 	if h.unattended {

@@ -7,20 +7,20 @@ import (
 	"github.com/pureverbs/pureverbs/internal/engine/reactor"
 )
 
-// An Op follows a submission to its end. The queue's lock guards it.
+// An Op tracks the requests of one submission until they have all ended. The queue's lock guards it.
 type Op struct {
 	queue    *Queue
-	last     Ticket // of its requests that are staged
-	waiting  int    // its requests that are not
-	cutShort bool   // whether the queue ended before they all were
-	// untilStaged has it finish when its requests are staged, and not when they end.
+	last     Ticket // the newest of its staged requests
+	waiting  int    // how many of its requests are in the backlog
+	cutShort bool   // whether the queue ended before all of them were staged
+	// untilStaged makes the Op finish when its requests are staged, rather than when they end.
 	untilStaged bool
 
 	finished atomic.Uint64 // 1 once err is final
 	err      error
 	changed  reactor.Cond
-	done     chan struct{} // made when it is asked for; until it is closed, the Op holds the pollers
-	next     *Op           // of the spare ones
+	done     chan struct{} // made by Done; until it is closed, the pollers deliver completions by themselves
+	next     *Op           // in the list of spare Ops
 }
 
 func (q *Queue) newOp() *Op {
@@ -34,7 +34,7 @@ func (q *Queue) newOp() *Op {
 	return op
 }
 
-// recycle takes back an Op of newOp, whether or not it has finished.
+// recycle keeps an Op from newOp for reuse, whether or not it has finished.
 func (q *Queue) recycle(op *Op) {
 	for i := q.notices.Len() - 1; i >= 0 && op.finished.Load() == 0; i-- {
 		if n := q.notices.At(i); n.op == op {
@@ -46,7 +46,8 @@ func (q *Queue) recycle(op *Op) {
 	op.next, q.spareOps = q.spareOps, op
 }
 
-// dropIfEmpty keeps waits that are given up again and again from piling up notices.
+// dropIfEmpty removes a notice that has nobody left to tell. Otherwise a wait that is canceled again and again would pile
+// up notices.
 func (q *Queue) dropIfEmpty(i int) {
 	if q.notices.At(i).to != nil {
 		return
@@ -67,7 +68,7 @@ func (op *Op) finish(err error) {
 	}
 }
 
-// Wait returns the outcome, or ctx's error while the requests go on.
+// Wait returns the outcome of the requests. If ctx ends first, it returns ctx's error, and the requests continue.
 func (op *Op) Wait(ctx context.Context) error {
 	q := op.queue
 	if op.finished.Load() != 0 || q.spinner.Until(ctx, q.set, &op.finished, 1) {

@@ -1,13 +1,15 @@
 // Package sendq lets many goroutines share the send queue of a reliable connection.
 //
-// A request is posted at once if it can be. Otherwise it goes as far along this way as it can, and moves on with each completion or credit:
+// A request is posted at once if nothing is in its way. Otherwise it passes through these stages, and advances whenever a
+// completion or a credit arrives. A credit is the peer's permission to send one more message.
 //
-//	uncredited  waits for the peer's credits; requests that need none may overtake it
-//	overflow    waits for a slot of the queue; these two lists are the backlog
-//	staged      has its slot and its Ticket, and waits for the next doorbell
-//	posted      is with the device
+//	uncredited  waits for a credit; requests that need no credit may overtake it
+//	overflow    waits for a free slot in the queue
+//	staged      has a slot and a Ticket, and waits for the next doorbell
+//	posted      belongs to the device
 //
-// So a submission never has to wait. Of the requests that share a doorbell, few ask for a completion.
+// The first two stages are called the backlog. Because of it, submitting a request never has to block. Of the requests
+// that share a doorbell, only a few ask the device for a completion.
 package sendq
 
 import (
@@ -24,54 +26,57 @@ import (
 
 var verbs = bridge.Get[uverbs.Device, uverbs.PD, uverbs.CQ, uverbs.QP]()
 
-// A Completer learns that a request has ended, and that its memory is free. It runs as a reactor.Sink does.
+// A Completer is told when a request has ended, and so when the request's memory may be reused. It is called by whichever
+// goroutine is polling, under the rules for a reactor.Sink.
 type Completer interface {
 	Complete(id uint64, err error)
 }
 
-// A Ticket is the number of requests up to and including one that is staged. Requests end in order,
-// so one load tells whether a ticket's has succeeded. Its request's ID is one less.
+// A Ticket identifies a staged request: it is the number of requests staged so far, including that one. Requests end in
+// order, so one atomic load tells whether a ticket's request has succeeded. The request's work ID is its ticket minus one.
 type Ticket uint64
 
-// A state only ever advances.
+// A state is a stage of the queue's life. It only ever advances.
 type state uint8
 
 const (
 	running state = iota
-	stopped       // nothing more is posted, and what is submitted waits for End
-	failed        // likewise, and no later completion counts
-	ended         // every request has had its outcome
+	stopped       // nothing more is posted; requests that are submitted now wait for End
+	failed        // as stopped, and later completions are ignored
+	ended         // every request has been given its outcome
 )
 
-// A Queue is the sending half of a connection. Init must come first.
+// A Queue is the sending half of a connection. Call Init before any other method.
 type Queue struct {
 	qp     *uverbs.QP
 	rules  *provider.SendRules
 	set    *reactor.Set
-	poller *reactor.Poller // the one of set
+	poller *reactor.Poller // the only poller of set
 	broken func(error)
-	// progress follows retired, once the Completers have been told. At the end it is the largest number.
+	// progress is a copy of retired that can be read without the lock. It advances only after the Completers have been called.
+	// End sets it to the largest uint64, which wakes every spinning waiter.
 	progress atomic.Uint64
 	spinner  reactor.Spinner
 	crowd
 
 	mu    sync.Mutex
 	state state
-	err   error // why it has ended
+	err   error // why the queue has ended
 
-	slots           []slot // by a request's ID
-	capacity        Ticket // of the queue, less one slot for the escape that a request may need
-	staged, retired Ticket // retired counts only successes
-	hasLast         bool   // whether the end of the messages is submitted
+	slots           []slot // indexed by a request's ID
+	capacity        Ticket // the queue's depth, minus one slot for the escape that a request may need
+	staged, retired Ticket // requests staged so far, and how many of those have succeeded
+	hasLast         bool   // whether the request with the mode Last was submitted
 	batch
 	backlog
 	flowControl
-	notices  fifo.Queue[notice] // by ticket
+	notices  fifo.Queue[notice] // in the order of their tickets
 	spareOps *Op
 	traffic  [slotKinds]traffic
 }
 
-// Init prepares the queue for a queue pair. Its waiters poll set, which has one poller. broken is called, in a goroutine of its own, if a post fails for good.
+// Init prepares the queue for a queue pair. Goroutines that wait for the queue poll set, which must have one poller. If a
+// post fails in a way that ends the connection, broken is called in a new goroutine.
 func (q *Queue) Init(qp *uverbs.QP, depth int, set *reactor.Set, broken func(error)) error {
 	queue, _, _, err := verbs.Queues(qp)
 	if err != nil {
@@ -85,7 +90,8 @@ func (q *Queue) Init(qp *uverbs.QP, depth int, set *reactor.Set, broken func(err
 	return nil
 }
 
-// HasSucceeded reports whether a ticket's request is known to have succeeded. After the end it is always false.
+// HasSucceeded reports whether a ticket's request is known to have succeeded. After End it always returns false; use
+// Outcome then.
 func (q *Queue) HasSucceeded(t Ticket) bool { return q.progress.Load()+1 > uint64(t) }
 
 // Status is a queue's state at one moment.

@@ -7,7 +7,7 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A notice is who is to hear that a ticket's request has ended.
+// A notice records who must be told when a ticket's request ends.
 type notice struct {
 	ticket Ticket
 	to     Completer // or nil
@@ -15,7 +15,7 @@ type notice struct {
 	op     *Op // or nil
 }
 
-// addNotice keeps the order for a notice that comes after its request was staged. mu is held.
+// addNotice inserts a notice in the order of tickets, for a request that was staged earlier. mu is held.
 func (q *Queue) addNotice(n notice) {
 	q.notices.Push(n)
 	for i := q.notices.Len() - 1; i > 0 && q.notices.At(i-1).ticket > n.ticket; i-- {
@@ -23,7 +23,7 @@ func (q *Queue) addNotice(n notice) {
 	}
 }
 
-// tell lets go of mu around a Completer.
+// tell delivers a notice. It releases mu while it calls the Completer.
 func (q *Queue) tell(n notice, err error) {
 	if n.to != nil {
 		q.mu.Unlock()
@@ -35,7 +35,8 @@ func (q *Queue) tell(n notice, err error) {
 	}
 }
 
-// Succeeded takes the completion of a request that has succeeded, as all before it have. Only the queue pair's Sink may call it, or Failed.
+// Succeeded records that the request with the given ID has succeeded, and with it all earlier requests. Only the queue
+// pair's Sink may call Succeeded and Failed.
 func (q *Queue) Succeeded(id uint64) {
 	q.mu.Lock()
 	switch {
@@ -60,8 +61,8 @@ func (q *Queue) retire(end Ticket) {
 	q.progress.Store(uint64(end))
 }
 
-// Failed takes the completion of a request that has failed, and reports whether it is the first.
-// Those before it have succeeded. It and the rest wait for End, when the cause is known.
+// Failed records that the request with the given ID has failed, and reports whether this is the queue's first failure. All
+// earlier requests have succeeded. This request and the later ones get their error from End, once the cause is known.
 func (q *Queue) Failed(id uint64) (first bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -73,18 +74,18 @@ func (q *Queue) Failed(id uint64) (first bool) {
 	return true
 }
 
-// Stop posts nothing more.
+// Stop keeps the queue from posting any more requests.
 func (q *Queue) Stop() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.state = max(q.state, stopped)
 }
 
-// fetching is the operations that are not over when the peer has received them.
+// fetching has the operations that need a response, and so are not over when the peer has received them.
 var fetching = provider.Ops(work.OpRead, work.OpFetchAdd, work.OpCompareSwap, work.OpFlush)
 
-// Received takes a closing peer's count of the messages that it has, modulo 65,536. They have
-// succeeded, although the peer may have gone before its acknowledgement. It comes just before End.
+// Received is given the number of messages, modulo 65,536, that a closing peer says it has received. Those messages count
+// as successful, even if the peer closed before its device acknowledged them. Received is called just before End.
 func (q *Queue) Received(messages uint16) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -102,7 +103,8 @@ func (q *Queue) Received(messages uint16) {
 	}
 }
 
-// End fails all that is left, once the device has let go of its memory. It runs as the queue pair's Sink would.
+// End fails every remaining request with err. The device must no longer be using their memory. End must be called under
+// the rules for the queue pair's Sink.
 func (q *Queue) End(err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -134,7 +136,7 @@ func (q *Queue) End(err error) {
 	q.creditsRose.Broadcast()
 }
 
-// Outcome returns what became of a ticket's request, if anything has.
+// Outcome reports whether a ticket's request has ended, and if so its error.
 func (q *Queue) Outcome(t Ticket) (known bool, err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -151,7 +153,7 @@ func (q *Queue) outcome(t Ticket) (known bool, err error) {
 	return q.HasSucceeded(t), nil
 }
 
-// Notify has to hear of the end of a ticket's request, at once if that has been.
+// Notify calls to when a ticket's request ends, or at once if the request has ended already.
 func (q *Queue) Notify(t Ticket, to Completer) {
 	q.mu.Lock()
 	defer q.mu.Unlock()

@@ -10,43 +10,44 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A Mode changes how a request is treated. IDs and the flag work.Unsignaled are the queue's, whatever the caller has set.
+// A Mode changes how a request is treated. The queue always sets a request's ID and its flag work.Unsignaled itself.
 type Mode uint16
 
 // The modes.
 const (
-	// More leaves the doorbell to a later request of the caller's, or to Ring.
+	// More postpones the doorbell, until the caller submits another request or calls Ring.
 	More Mode = 1 << iota
 	// Reserved uses up the credit that Reserve has set aside.
 	Reserved
 	// Control is for the protocol's own messages, which need no credit and go ahead of all that wait.
 	Control
-	// Last is for the end of the messages. It counts as one and follows them all, but needs no credit.
+	// Last is for the request that ends this side's messages. It counts as a message and follows all the others, but needs no
+	// credit.
 	Last
 	// Copied says, for the statistics, that the request's SGEs name a copy of the program's memory.
 	Copied
 
-	counted // a message of the program's, or the last
-	charged // it needs a credit
-	inOrder // it does not overtake the uncredited requests
-	partial // its submission goes on
-	shared  // the caller rings later, if nobody else has
-	awaited // the caller waits for it, and so polls
+	counted // the request is one of the program's messages, or has the mode Last
+	charged // the request needs a credit
+	inOrder // the request must not overtake the uncredited requests
+	partial // more requests of the same submission follow
+	shared  // the caller will ring the doorbell later, unless another caller has
+	awaited // the caller waits for the request, and so polls
 )
 
-// notStaged is the ticket of a request that has none yet, and never succeeds.
+// notStaged stands in for the ticket of a request that is still in the backlog. HasSucceeded is never true for it.
 const notStaged = Ticket(math.MaxUint64)
 
-// A submission is who is to hear of the end of some requests.
+// A submission records who must be told when the requests of one call end.
 type submission struct {
 	to          Completer // or nil
 	id          uint64
 	op          *Op    // or nil; an awaited submission gets one when a request has to wait
-	last        Ticket // of the requests that are staged
-	untilStaged bool   // for its op
+	last        Ticket // the newest of its staged requests
+	untilStaged bool   // the setting for its Op
 }
 
-// ErrSealed is for a message that follows Seal.
+// ErrSealed is the error for a message that is submitted after Seal.
 var ErrSealed = fault.Explain(uverbs.ErrClosed, "no message can follow Shutdown")
 
 const messageOps = 1<<work.OpSend | 1<<work.OpSendImm | 1<<work.OpWriteImm | 1<<work.OpSendInvalidate
@@ -63,7 +64,8 @@ func Length(r *work.Send) uint64 {
 	return n
 }
 
-// Submit hands over a request, which it may change. If it returns nil, to is called once, unless it is nil.
+// Submit submits a request without blocking, and may modify it. If Submit returns nil and to is not nil, to is called
+// exactly once, with id.
 func (q *Queue) Submit(r *work.Send, to Completer, id uint64, mode Mode) (err error) {
 	q.mu.Lock()
 	if !q.tryPost(r, mode) {
@@ -75,8 +77,9 @@ func (q *Queue) Submit(r *work.Send, to Completer, id uint64, mode Mode) (err er
 	return err
 }
 
-// tryPost posts a request that has nothing to wait for, and is then neither copied nor checked here. If it returns false,
-// as it does for a malformed one too, submit has to take the request. mu is held, here and below.
+// tryPost is the fast path: it posts a request that has nothing to wait for, without copying it, and leaves the checks to
+// the provider. If it returns false, which it also does for a malformed request, the caller must use submit. This and the
+// following methods expect mu to be held.
 func (q *Queue) tryPost(r *work.Send, mode Mode) bool {
 	if mode&(More|Last|shared) != 0 || !q.isIdle() || q.mayHold(r.Op) && q.obstacle(r) > q.retired {
 		return false
@@ -100,19 +103,20 @@ func (q *Queue) tryPost(r *work.Send, mode Mode) bool {
 	return true
 }
 
-// takeRefusal lets the queue go on only after a request that was malformed.
+// takeRefusal handles an error from PostSend. A malformed request leaves the queue working, and any other error stops it.
 func (q *Queue) takeRefusal(err error) {
 	if !errors.Is(err, uverbs.ErrInvalid) && !errors.Is(err, uverbs.ErrUnsupported) {
 		q.breakDown(err)
 	}
 }
 
-// isIdle reports whether a request can go straight to the device. While the backlog holds any, there is no room.
+// isIdle reports whether a request can go straight to the device. It need not look at overflow, which has entries only
+// while no slot is free.
 func (q *Queue) isIdle() bool {
 	return q.state == running && q.hasRoom() && !q.ringing && len(q.next) == 0
 }
 
-// submit checks a request, and takes it as far as it can go.
+// submit checks a request, and then posts it, stages it, or adds it to the backlog.
 func (q *Queue) submit(r *work.Send, s *submission, mode Mode) error {
 	if q.state == ended {
 		return q.err
@@ -129,7 +133,7 @@ func (q *Queue) submit(r *work.Send, s *submission, mode Mode) error {
 		}
 		mode |= q.messageMode
 	}
-	// Room comes only from requests that are posted.
+	// If the request has to wait, ring even with More: only posted requests complete and free their slots.
 	if waits := q.enqueue(r, checked.Len, s, mode) != nil; waits || mode&(More|shared) == 0 {
 		q.ring()
 	}

@@ -6,10 +6,11 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// directRun is how many requests that go straight to the device share a doorbell. The device works on them while the next are written.
+// directRun is how many requests share a doorbell in postAll. The device works on one run while the next is written.
 const directRun = 16
 
-// Start hands over requests, whose outcome op then has. They follow all that were started before.
+// Start submits requests without blocking, and op tracks their outcome. They are posted after those of all earlier calls
+// of Start.
 func (q *Queue) Start(op *Op, reqs []work.Send) error {
 	op.queue = q
 	s := submission{op: op}
@@ -25,7 +26,7 @@ func (q *Queue) Start(op *Op, reqs []work.Send) error {
 	return q.submitAll(reqs, &s, inOrder)
 }
 
-// submitAll takes all of reqs in their order, or else none of them. mu is held, here and below.
+// submitAll submits all of reqs in order, or none of them. This and the following methods expect mu to be held.
 func (q *Queue) submitAll(reqs []work.Send, s *submission, mode Mode) error {
 	if q.state == ended {
 		return q.err
@@ -95,7 +96,7 @@ func (q *Queue) postAll(reqs []work.Send) {
 		run[n-1].Flags &^= work.Unsignaled
 		if q.state == running {
 			if _, err := q.qp.PostSend(run[:n]...); err != nil {
-				q.breakDown(err) // they end with the connection's error
+				q.breakDown(err) // the requests will end with the connection's error
 			}
 		}
 		reqs = reqs[n:]

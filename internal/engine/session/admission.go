@@ -12,18 +12,18 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// stalledAfter is how long a dialer may stay silent while another needs its slot.
+// stalledAfter is how long a dialer may stay silent while another dialer is waiting for its slot.
 const stalledAfter = 3 * time.Second
 
-// A quota bounds the handshakes that hold something scarce. The newest waiter is
-// served first, so that a queue of peers that will stall does not keep a sound one out.
+// A quota limits how many handshakes hold a scarce resource at once. It serves the newest waiter first, so that a long
+// queue of dialers that will stall does not keep out a healthy one.
 type quota struct {
 	mu      sync.Mutex
 	free    int
-	silent  list.List // of *grant whose dialer is awaited, longest first
+	silent  list.List // of the *grant whose handshake waits for its dialer, oldest first
 	waiting list.List // of chan struct{}, newest last
-	// progress is when a handshake last gave its slot back unforced. While that goes on, the
-	// slow ones are most likely slow because this host is busy, and none is evicted.
+	// progress is the last time that a handshake released its slot without being evicted. While handshakes keep finishing, the
+	// slow ones are probably slow because this host is busy, so none is evicted.
 	progress time.Time
 }
 
@@ -36,7 +36,8 @@ type grant struct {
 	evicted bool
 }
 
-// take waits for a slot. While its dialer is awaited, a later waiter may call evict, which must lead to release.
+// take waits for a slot. If the slot's dialer later stalls while others wait, the quota calls evict, which must cause the
+// slot's release.
 func (q *quota) take(ctx context.Context, evict func()) (*grant, error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -113,8 +114,8 @@ func (g *grant) release() {
 	}
 }
 
-// A dialerClock runs only while a listener waits for a dialer, so that the listener's
-// own slowness is never held against that. Its methods do nothing on nil.
+// A dialerClock times out a handshake. It runs only while the listener waits for the dialer, so the listener's own
+// slowness never counts against the dialer. Its methods do nothing on a nil pointer.
 type dialerClock struct {
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
@@ -153,7 +154,8 @@ func (c *dialerClock) setAwaiting(awaiting bool) {
 	}
 }
 
-// greeted ends the handshake's claim on locked memory, which bounds only what strangers can tie up.
+// greeted is called once the dialer has sent its user data. It releases the handshake's slot of the memory quota, which
+// only limits what unknown dialers can tie up.
 func (c *dialerClock) greeted() {
 	if c != nil && c.memory != nil {
 		c.memory.release()
@@ -161,7 +163,7 @@ func (c *dialerClock) greeted() {
 	}
 }
 
-// explain replaces the bare cancellation of a handshake by its cause.
+// explain replaces context.Canceled with the reason why the handshake was canceled.
 func (c *dialerClock) explain(err error) error {
 	if errors.Is(err, context.Canceled) && c.ctx.Err() != nil {
 		return context.Cause(c.ctx)

@@ -12,14 +12,16 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// recvBuffers are buffers posted ahead, to one queue pair or to a shared receive queue. They come in
-// slabs of equal size. The ID of each request holds the number of its slab, and its index there.
+// recvBuffers are the receive buffers that are posted in advance, to one queue pair or to a shared receive queue. They are
+// allocated in slabs of equal size. The ID of each receive request holds the number of its slab and the buffer's index in
+// that slab.
 type recvBuffers struct {
 	slabs         []atomic.Pointer[slab]
 	size, perSlab int
 	qp            *uverbs.QP
 	srq           *uverbs.SRQ
-	// unposted has the buffers that wait for room, if there are more than the queue holds. Otherwise it is nil.
+	// unposted holds the buffers that wait for a free slot, if there are more buffers than the queue has slots. Otherwise it
+	// is nil.
 	unposted chan bufferID
 }
 
@@ -27,7 +29,7 @@ type bufferID uint32
 
 const indexBits = 16
 
-// A slab is a region, with what the data path needs of it at hand.
+// A slab is a registered region of buffers. It caches the region's fields that the data path needs.
 type slab struct {
 	region *uverbs.MR
 	bytes  []byte
@@ -78,7 +80,7 @@ func (b *recvBuffers) tryPost(id bufferID) (err error) {
 // or the device lost, which the connection learns by other means.
 func (b *recvBuffers) post(id bufferID) { _ = b.tryPost(id) }
 
-// refill uses the room that a completion has made.
+// refill posts a waiting buffer into the slot that a completion has freed.
 func (b *recvBuffers) refill() {
 	select {
 	case id := <-b.unposted:

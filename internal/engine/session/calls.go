@@ -11,7 +11,7 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// These are the blocking calls that take one request. Each returns once the device no longer has the caller's memory.
+// Each of the blocking calls in this file returns only when the device is no longer using the caller's memory.
 
 // Do posts requests in order, and waits for them all. If one is malformed, none is posted.
 func (c *Conn) Do(ctx context.Context, reqs ...work.Send) error {
@@ -29,7 +29,7 @@ func (c *Conn) Do(ctx context.Context, reqs ...work.Send) error {
 	return c.giveUp(&call{pending: pending, lendsMemory: slices.ContainsFunc(reqs, func(r work.Send) bool { return len(r.Local) > 0 })}, nil, err)
 }
 
-// do is Do for a request that it may change.
+// do is Do for one request, which it may modify.
 func (c *Conn) do(ctx context.Context, r *work.Send) error {
 	pending, err := c.queue.Do(ctx, r, 0)
 	if pending.IsOver() {
@@ -65,7 +65,7 @@ func (c *Conn) Send(ctx context.Context, op work.Op, p []byte, imm uint32) error
 	return c.conclude(&call{pending: pending, buffer: m.Buffer}, nil, err)
 }
 
-// Atomic runs a fetch-add or compare-swap, whose Local it supplies, and returns the old value.
+// Atomic runs a fetch-add or a compare-swap, and returns the old value. It borrows a copy buffer to receive that value.
 func (c *Conn) Atomic(ctx context.Context, op work.Op, at work.Remote, operand, compare uint64) (uint64, error) {
 	var local [1]work.SGE
 	r := &work.Send{Op: op, Remote: at, Add: operand, Swap: operand, Compare: compare, Local: local[:]}

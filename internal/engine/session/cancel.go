@@ -17,15 +17,15 @@ var (
 	ErrMayComplete = errors.New("the operation may still take effect")
 )
 
-// A call is the requests for which a caller waits, and their memory. The target to which a success copies
-// the buffer is passed beside it, or else the caller's slice would escape to the heap.
+// A call holds the requests that a caller is waiting for, and their memory. The slice into which a successful read is
+// copied is passed as a separate argument, because storing it here would make it escape to the heap.
 type call struct {
 	pending     sendq.Pending
-	lendsMemory bool            // whether the device is given the caller's own
+	lendsMemory bool            // whether the requests name the caller's own memory
 	buffer      *bufpool.Buffer // or nil
 }
 
-// conclude takes what a wait has returned, and ends the call.
+// conclude ends a call after a wait, which has returned err.
 func (c *Conn) conclude(call *call, target []byte, err error) error {
 	if !call.pending.IsOver() {
 		return c.giveUp(call, target, err)
@@ -33,7 +33,7 @@ func (c *Conn) conclude(call *call, target []byte, err error) error {
 	return call.end(target, err)
 }
 
-// end is for a call whose memory the device does not have.
+// end finishes a call whose memory the device is not using. After a success it copies the buffer to target.
 func (call *call) end(target []byte, err error) error {
 	if call.buffer != nil {
 		if err == nil {
@@ -44,7 +44,8 @@ func (call *call) end(target []byte, err error) error {
 	return err
 }
 
-// giveUp ends a call whose context has ended first. Only if the device has the caller's memory must the connection end too.
+// giveUp ends a call whose context has ended before its requests. If the device is using the caller's own memory, giveUp
+// has to end the connection to get that memory back.
 func (c *Conn) giveUp(call *call, target []byte, cancelled error) error {
 	last, whole := c.queue.Withdraw(call.pending)
 	if last == 0 {
@@ -76,6 +77,6 @@ func endedByCancel(cancelled error) error {
 }
 
 func interrupted(cancelled error) error {
-	// Not wrapped: the other callers' contexts have not ended.
+	// The context's error is not wrapped, because this error goes to other callers, whose contexts have not ended.
 	return fault.Explain(ErrInterrupted, "an operation was given up while the device had its buffers (%v), which ends the connection", cancelled)
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// Protocol names the layer above. A handshake between different ones fails.
+// Protocol identifies the package that uses a connection. A handshake between different protocols fails.
 type Protocol uint8
 
 // The protocols. Their numbers are on the wire.
@@ -24,31 +24,33 @@ const (
 	ProtocolQP Protocol = 1 + iota
 	ProtocolStream
 	ProtocolGroup
-	ProtocolMessages // of package socket, which has a hello only when it meets over TCP
+	ProtocolMessages // package socket's messages, which send a hello only when they meet over TCP
 )
 
 // Config configures a connection. The zero value, with a Protocol, works.
 type Config struct {
 	Protocol Protocol
-	// Foreign is for a peer that is not this engine: no handshake, flow control or
-	// control messages. UserData is then the connection manager's private data.
+	// Foreign is for a peer that does not use this engine. The connection then has no handshake, flow control or control
+	// messages, and UserData is sent as the connection manager's private data.
 	Foreign bool
 
-	// Domain is shared with other connections. Without one, the connection gets its
-	// own on Device, or on the device that reaches the peer.
+	// Domain, if set, is shared with other connections. Otherwise the connection gets a domain of its own, on Device or on the
+	// device that reaches the peer.
 	Domain    *Domain
 	Device    *uverbs.Device
 	LocalAddr netip.AddrPort
-	// Source selects the GID where the connection manager does not.
+	// Source selects the local GID of a connection that is made without the connection manager.
 	Source uverbs.GID
-	// Port selects the port there too. Through the connection manager, it refuses any other.
+	// Port selects the device's port for such a connection. With the connection manager, a connection through any other port
+	// is refused.
 	Port int
 
 	// Meeting says when Dial and Listen meet over TCP.
 	Meeting Meeting
 	// PeerGID, if valid, is the only GID of the peer's that a negotiation accepts.
 	PeerGID netip.Addr
-	// Narrow, if set, is told in a negotiation how well each device reaches the peer, and returns those to use.
+	// Narrow, if set, restricts the devices of a negotiation. It is told how well each device reaches the peer, and returns
+	// those that may be used.
 	Narrow func(peerData []byte, devices map[string]Rating) (allowed []string, err error)
 
 	// DomainFor, if set, supplies the Domain once a device has been chosen.
@@ -58,29 +60,29 @@ type Config struct {
 	MaxSendSGE int
 	// MaxMessage is the size of a receive buffer. A Domain with shared buffers overrides it.
 	MaxMessage int
-	// RecvDepth is the window: the most messages that the peer may send ahead. Credits go back
-	// half a window at a time. With DirectRecv it is how many receives can be posted.
+	// RecvDepth is the window: the number of messages that the peer may send ahead. Credits are returned half a window at a
+	// time. With DirectRecv, RecvDepth is the number of receives that can be posted at once.
 	RecvDepth int
-	// DirectRecv posts no buffers ahead: SubmitRecv and Recv post the caller's.
+	// DirectRecv posts no buffers in advance. SubmitRecv and Recv post the caller's buffer instead.
 	DirectRecv bool
-	// OwnBuffers keeps the connection off its Domain's shared buffers. It is for a
-	// peer without flow control, which could fill them all while nobody receives.
+	// OwnBuffers gives the connection receive buffers of its own, even in a Domain with shared ones. It is for a peer without
+	// flow control, which could otherwise fill all the shared buffers while the program is not receiving.
 	OwnBuffers bool
 
-	// QP tunes the queue pair. Its MTU and MaxReads are ceilings: the lower side's win.
+	// QP tunes the queue pair. For MTU and MaxReads, the connection uses the lower of the two sides' values.
 	QP uverbs.ConnectConfig
 
-	// Poller is which of its Domain's pollers serves the connection, from 1 up to MaxPoller. By default they take turns.
-	// A dialer's goes into its hello, and overrides the listener's.
+	// Poller selects which of the Domain's pollers serves the connection, from 1 to MaxPoller. By default connections are
+	// assigned to the pollers in turn. A dialer sends its value in the hello, and it overrides the listener's.
 	Poller int
 
 	KeepAlive   time.Duration // idle time before a probe; none if negative
 	Spin        time.Duration // for a Domain of the connection's own
-	CopyBuffers int           // likewise
+	CopyBuffers int           // also for a Domain of the connection's own
 
 	UserData []byte
-	// Accept is given the connection, whose PeerData is set, before the peer learns
-	// of the outcome. A nil answer stands for UserData; an error is the reason to reject.
+	// Accept is called with the connection, whose PeerData is set, before the peer learns the outcome of the handshake. If it
+	// returns a nil answer, UserData is sent. If it returns an error, the connection is rejected with that reason.
 	Accept           func(context.Context, *Conn) (answer []byte, err error)
 	HandshakeTimeout time.Duration // of a Listener
 	// Backlog bounds a Listener's connections that are in their handshake or wait for Accept.
@@ -93,7 +95,7 @@ type Config struct {
 	HandshakeFailed func(error)
 
 	overTCP     bool // Dial or Listen has met the peer over TCP
-	pathKnown   bool // QP holds the kernel's choice of path already
+	pathKnown   bool // QP already has the path that the kernel chose
 	onlyLooking bool // for FindDevice
 	windowSized bool // sizeWindow has run
 }
@@ -101,7 +103,7 @@ type Config struct {
 // The defaults and limits of a Config.
 const (
 	DefaultSendDepth = 64
-	// LeastRecvDepth is the default window where a wider one cannot be afforded.
+	// LeastRecvDepth is the default window when there is too little lockable memory for a wider one.
 	LeastRecvDepth    = 8
 	DefaultMaxMessage = 32 << 10
 	DefaultBacklog    = 128
@@ -162,7 +164,7 @@ func (c Config) checkManaged() error {
 	return checkOrdered(c.device())
 }
 
-// localIP returns the address of LocalAddr, or none if that leaves the choice open.
+// localIP returns the IP address of LocalAddr, or the zero Addr if LocalAddr allows any.
 func (c Config) localIP() netip.Addr {
 	if local := c.LocalAddr.Addr(); !local.IsUnspecified() {
 		return local
@@ -192,7 +194,8 @@ func (c Config) system() kernel.System {
 	return system
 }
 
-// meetsWithoutRDMA reports whether an address without RDMA leads to TCP. The addresses of in-process devices are made up.
+// meetsWithoutRDMA reports whether peers meet over TCP on an address that has no RDMA. Simulated devices never do, because
+// their addresses do not exist on the host.
 func (c Config) meetsWithoutRDMA() bool {
 	return c.Meeting == MeetWithoutRDMA && c.system() == kernel.Host()
 }
@@ -215,7 +218,8 @@ func (c Config) handshakeTimeout() time.Duration {
 	return cmp.Or(c.HandshakeTimeout, defaultHandshakeTimeout)
 }
 
-// pollerFor returns the Poller of a listener's connection. Only a listener that names one lets its dialers choose.
+// pollerFor returns the Poller of a listener's connection. The dialer's choice counts only if the listener has set Poller
+// too.
 func (c Config) pollerFor(dialer hello) int {
 	if c.Poller == 0 {
 		return 0
@@ -232,7 +236,7 @@ func (c Config) logger() *slog.Logger { return cmp.Or(c.Logger, silent) }
 
 var silent = slog.New(slog.DiscardHandler)
 
-// withDefaults fills in the settings of a connection in d, which is nil for a domain of its own.
+// withDefaults fills in the defaults for a connection in d. d is nil if the connection will have a domain of its own.
 func (c Config) withDefaults(d *Domain) Config {
 	c.SendDepth, c.RecvDepth = cmp.Or(c.SendDepth, DefaultSendDepth), cmp.Or(c.RecvDepth, LeastRecvDepth)
 	c.KeepAlive = cmp.Or(c.KeepAlive, DefaultKeepAlive)

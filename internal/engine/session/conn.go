@@ -13,7 +13,7 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A Conn is a reliable connection. Every error of a posted request ends it.
+// A Conn is a reliable connection. Any failure of a posted request ends the connection.
 type Conn struct {
 	queue  sendq.Queue
 	copies bufpool.Account
@@ -25,12 +25,12 @@ type Conn struct {
 	set        *reactor.Set
 	// release closes what was made for this connection alone.
 	release func() error
-	// leftovers is what teardown failed to give back. It is set before done is closed.
+	// leftovers is the error from resources that teardown failed to free. It is set before done is closed.
 	leftovers error
 	done      chan struct{}
 
 	// These are set before the connection is handed out.
-	peerGID  netip.Addr // unless the connection manager has connected it
+	peerGID  netip.Addr // not set if the connection manager made the connection
 	peerData []byte
 	peer     hello
 	terms
@@ -39,7 +39,8 @@ type Conn struct {
 	credits   creditLedger
 	keepAlive keepAlive
 
-	// mu comes before the locks of the queue, the pools and the domain's fan-in. It is not held around a post to the send queue.
+	// mu is taken before the locks of the send queue, the pools and the domain's fanIn. It is not held while posting to the
+	// send queue.
 	mu            sync.Mutex
 	local, remote netip.AddrPort
 	life
@@ -47,20 +48,20 @@ type Conn struct {
 	direct      directQueue
 	shutdown    shutdown
 	sizesAgreed bool // whether every message is known to fit its buffer
-	// windowShare is the memory that backs the window, until teardown.
+	// windowShare is the memory that is reserved for the window. Teardown releases it.
 	windowShare *windowShare
 	// handshakeTraffic is what the send queue had counted when the handshake ended.
 	handshakeTraffic sendq.Stats
 }
 
-// terms is what follows from the two hellos.
+// terms are the settings that follow from both sides' hellos.
 type terms struct {
-	metered      bool // whether both sides count messages against the other's window
-	controlSends bool // whether control messages are sends
+	metered      bool // whether the connection has flow control
+	controlSends bool // whether control messages are sends rather than writes
 }
 
-// newConn creates a connection that is ready for the peer's messages, and not yet connected.
-// placement has the port and addresses of its queue pair. deviceName counts if config has no device.
+// newConn creates a connection whose receive buffers are posted, but which is not yet connected. placement gives the port
+// and source address of its queue pair. deviceName is used only if config has no device.
 func newConn(config Config, placement uverbs.QPConfig, deviceName string) (c *Conn, err error) {
 	if err := config.Check(); err != nil {
 		return nil, err
@@ -93,13 +94,13 @@ func (c *Conn) build(qpConfig uverbs.QPConfig) (err error) {
 	case d.shared != nil && !config.OwnBuffers:
 		qpConfig.SRQ = d.shared.srq
 	default:
-		// If only the window fits the device, the other buffers take their turn as receives complete.
+		// If the device's queue holds only the window, the control buffers are posted as receives complete.
 		qpConfig.RecvDepth = max(config.RecvDepth, min(config.RecvDepth+controlBuffers, d.attr.MaxDepth))
 	}
 	shard := d.shardFor(config.Poller)
 	c.peer, c.set, c.copies = hello{maxMessage: maxMaxMessage}, shard.set, shard.copies.NewAccount()
 
-	// Holding mu keeps the domain from closing around a connection that it does not know yet.
+	// Holding the domain's lock keeps the domain from closing before this connection is in its list.
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.refusal != nil {
@@ -136,11 +137,11 @@ func (c *Conn) prepare() error {
 	return c.attachment.Attach(c.qp.Number(), (*sink)(c))
 }
 
-// meet records what the peer said of itself.
+// meet applies the peer's hello.
 func (c *Conn) meet(peer hello) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// Credits travel as messages, which a side without buffers posted ahead cannot be sure to get.
+	// Credits travel as messages, so flow control needs both sides to have buffers posted in advance.
 	c.peer, c.metered = peer, peer.window > 0 && !c.config.DirectRecv
 	c.controlSends, c.sizesAgreed = peer.controlSends && c.hello().controlSends, c.metered
 	agreed := sendq.Terms{MaxMessage: peer.maxMessage, Escape: c.escape}
@@ -150,12 +151,12 @@ func (c *Conn) meet(peer hello) {
 	c.queue.Agree(agreed)
 }
 
-// A sink is a Conn with the methods that only its poller calls.
+// A sink is a Conn in its role of reactor.Sink. The separate type keeps those methods out of Conn's API.
 type sink Conn
 
 func (s *sink) Complete(completions []work.Completion) {
 	c := (*Conn)(s)
-	var succeeded *work.Completion // which stands for those before it too
+	var succeeded *work.Completion // the newest success, which implies the earlier ones
 	for i := range completions {
 		switch wc := &completions[i]; {
 		case wc.Op.IsRecv():
@@ -180,19 +181,19 @@ func (c *Conn) log(level slog.Level, message string, attrs ...slog.Attr) {
 	}
 }
 
-// Queue returns the sending half, for requests that are not waited for at once.
+// Queue returns the sending half, for callers that submit requests without waiting for them.
 func (c *Conn) Queue() *sendq.Queue { return &c.queue }
 
 // Copies returns the connection's account of its domain's copy buffers.
 func (c *Conn) Copies() *bufpool.Account { return &c.copies }
 
-// Set returns what those who wait for the connection poll.
+// Set returns the pollers that a goroutine must poll while it waits for the connection.
 func (c *Conn) Set() *reactor.Set { return c.set }
 
 // Domain returns the domain that the connection is in.
 func (c *Conn) Domain() *Domain { return c.domain }
 
-// QP returns the queue pair, to be queried only.
+// QP returns the queue pair. Callers may only query it.
 func (c *Conn) QP() *uverbs.QP { return c.qp }
 
 // Config returns the connection's settings with the defaults filled in.

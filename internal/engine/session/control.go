@@ -19,12 +19,13 @@ const (
 	controlCredit = 1 << 16
 	// controlEnd follows the last message.
 	controlEnd = 2 << 16
-	// controlBye comes before a close. Its value is the number of messages received, controlEnd included.
+	// controlBye announces a close. Its value is the number of messages that the sender has received, including controlEnd.
 	controlBye = 3 << 16
 	// controlEscape precedes a message of the program's that looks like a control message.
 	controlEscape = 4 << 16
 
-	// controlBuffers are posted beyond the window: two credit messages and one other can be on their way.
+	// controlBuffers is the number of receive buffers that are posted in addition to the window. At most two credit messages
+	// and one other control message can be in flight.
 	controlBuffers = 3
 )
 
@@ -55,20 +56,20 @@ func (c *Conn) isControl(isWriteImm, isSendImm bool, length, imm uint32) bool {
 	return (isWriteImm || isSendImm && c.controlSends) && length == 0 && imm&controlMarkMask == controlMark && !c.config.Foreign
 }
 
-// escape is sendq.Terms.Escape.
+// escape implements sendq.Terms.Escape.
 func (c *Conn) escape(op work.Op, imm uint32) (escapeOp work.Op, escapeImm uint32, needed bool) {
 	request := c.control(controlEscape, 0)
 	return request.Op, request.Imm, c.isControl(op == work.OpWriteImm, op == work.OpSendImm, 0, imm)
 }
 
-// controlKind reports whether wc brings a control message, and of which kind. Only the sink calls it.
+// controlKind reports whether wc is a control message, and returns its kind. Only the sink calls it.
 func (c *Conn) controlKind(wc *work.Completion) (kind uint32, isControl bool) {
 	escaped := c.escaped
 	c.escaped = false
 	return wc.Imm & controlKindMask, wc.Len == 0 && !escaped && c.isControl(wc.Op == work.OpRecvWrite, wc.HasImm, 0, wc.Imm)
 }
 
-// takeControl acts on a control message, whose buffer has been dealt with.
+// takeControl acts on a control message. The caller has already reposted the message's buffer.
 func (c *Conn) takeControl(kind, imm uint32) {
 	switch kind {
 	case controlCredit:
@@ -87,9 +88,9 @@ func (c *Conn) takeControl(kind, imm uint32) {
 	}
 }
 
-// A goodbye is the peer's word that it closes.
+// A goodbye is the peer's announcement that it is closing the connection.
 type goodbye struct {
-	received uint16 // of this side's messages, its end included
+	received uint16 // how many of this side's messages the peer has, including controlEnd
 }
 
 func (c *Conn) takeEnd() {

@@ -6,8 +6,8 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// opened holds the devices that the engine opened for connections whose Config
-// names none, so that they share one context, which is costly on hardware.
+// opened holds the devices that the engine has opened for connections whose Config names no device. Those connections
+// share one context for each device, because a context is costly on hardware.
 var opened = struct {
 	sync.Mutex
 	byName map[string]*sharedDevice
@@ -18,8 +18,8 @@ type sharedDevice struct {
 	users  int
 }
 
-// BorrowDevice returns the process's shared handle on the device that open
-// finds, and the function that gives it back. If the name is known, open may be nil.
+// BorrowDevice returns the process's shared handle on a device, and the function that releases it. It calls open to find
+// the device, or opens it by name if open is nil.
 func BorrowDevice(name string, open func() (*uverbs.Device, error)) (*uverbs.Device, func() error, error) {
 	opened.Lock()
 	defer opened.Unlock()
@@ -56,7 +56,8 @@ func BorrowDevice(name string, open func() (*uverbs.Device, error)) (*uverbs.Dev
 	}), nil
 }
 
-// liveDevice passes over a device that was lost, since its name may be another's by now.
+// liveDevice returns the shared device with a name, or nil. It ignores a device that was lost, because a new device may
+// have the name by now.
 func liveDevice(name string) *sharedDevice {
 	if shared := opened.byName[name]; shared != nil {
 		if _, err := shared.device.Attr(); err == nil {

@@ -33,7 +33,8 @@ func Dial(ctx context.Context, addr string, config Config) (*Conn, error) {
 	return c, nil
 }
 
-// FindDevice returns the name of the device that Dial would use. The listener's Accept never returns the connection that finds out.
+// FindDevice returns the name of the device that Dial would use. It makes a trial connection, which the listener's Accept
+// never returns.
 func FindDevice(ctx context.Context, addr string, config Config) (string, error) {
 	config.onlyLooking = true
 	c, err := Dial(ctx, addr, config)
@@ -44,7 +45,8 @@ func FindDevice(ctx context.Context, addr string, config Config) (string, error)
 }
 
 var (
-	// A queue pair cannot leave its shared buffers, and only the peer's hello tells that it must.
+	// A dialer learns only from the listener's hello that it needs buffers of its own. A queue pair cannot leave its shared
+	// receive queue, so the dialer connects again.
 	errNeedsOwnBuffers = errors.New("the listener takes no credits, so the dialer starts over with buffers of its own")
 	errOnlyLooking     = errors.New("the dialer has found which of its devices reaches the listener, and starts over on that one")
 )
@@ -76,7 +78,8 @@ type managedContact struct {
 	link *cm.Conn
 }
 
-// reachManaged calls doubt if the peer's address may be that of another network than the one by which it is asked for.
+// reachManaged connects through the connection manager. It calls doubt if the request has had no answer yet, and left by a
+// route that may not lead to the peer.
 func reachManaged(ctx context.Context, peer netip.AddrPort, config Config, doubt func()) (contact, error) {
 	l, err := cm.Resolve(ctx, peer.String(), cm.Config{Device: config.device(), LocalAddr: config.LocalAddr})
 	if err != nil {
@@ -86,7 +89,7 @@ func reachManaged(ctx context.Context, peer netip.AddrPort, config Config, doubt
 	if err != nil {
 		return nil, errors.Join(err, l.Close())
 	}
-	// Most listeners answer before the question of the route arises.
+	// The check is delayed, because most listeners answer before it is needed.
 	check := time.AfterFunc(staggerTime, func() {
 		usual, reach := routing.KernelChoice(config.system(), l.RemoteAddr().Addr())
 		elsewhere := usual.Addr != routing.Plain(l.LocalAddr().Addr()) && usual.Addr != routing.Plain(l.RemoteAddr().Addr())
@@ -102,7 +105,7 @@ func reachManaged(ctx context.Context, peer netip.AddrPort, config Config, doubt
 	return m, nil
 }
 
-// withReason turns the rejection by a listener of ours into a *RejectError.
+// withReason turns a rejection from a pureverbs listener into a *RejectError.
 func withReason(err error) error {
 	if rejected, is := errors.AsType[*cm.RejectError](err); is {
 		if reason, ours := handshake.ParseRejection(rejected.Data); ours {
@@ -141,7 +144,7 @@ func (c *Conn) params() cm.Params {
 	return params
 }
 
-// greet is the dialer's part of the handshake, once the connection manager has done its own.
+// greet runs the dialer's part of the handshake, after the connection manager has connected the queue pairs.
 func (c *Conn) greet(ctx context.Context, l *cm.Conn) error {
 	if c.config.Foreign {
 		c.peerData = l.PeerData()
@@ -156,7 +159,7 @@ func (c *Conn) greet(ctx context.Context, l *cm.Conn) error {
 	c.start(l, l.LocalAddr(), l.RemoteAddr())
 	stream := &messageStream{ctx: ctx, conn: c}
 	if peer.window == 0 && c.config.sharesBuffers() {
-		_ = stream.write(reasonFrame(frameReject, errNeedsOwnBuffers)) // it only keeps a warning out of the peer's log
+		_ = stream.write(reasonFrame(frameReject, errNeedsOwnBuffers)) // this frame only keeps a warning out of the peer's log
 		return errNeedsOwnBuffers
 	}
 	if c.config.onlyLooking {

@@ -15,28 +15,30 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A contact is a listener that has answered, and has not yet been greeted.
+// A contact is a listener that has answered, but whose handshake is not finished.
 type contact interface {
 	finish(context.Context) (*Conn, error)
 	abandon() error
 }
 
 const (
-	// staggerTime is the head start of each address of a name, as in TCP's "happy eyeballs".
+	// staggerTime is how long an attempt runs before the next address is tried too, as in TCP's "happy eyeballs".
 	staggerTime = 300 * time.Millisecond
-	// silenceTime is how long the connection manager is left alone with an address on the link of an RDMA interface.
+	// silenceTime is how long the dialer waits for the connection manager before it also tries TCP, if the address is on the
+	// link of an RDMA interface.
 	silenceTime = 5 * time.Second
-	// redialTime is the pause before a TCP port that refused is tried again, while the connection manager waits on.
+	// redialTime is the pause before a TCP port that refused is tried again, while the connection manager's attempt is still
+	// running.
 	redialTime = time.Second
 )
 
-// A dialRace tries each address of a name through the connection manager, and then over TCP
-// those that may have no RDMA at the other end. The first listener that answers wins.
+// A dialRace tries each address of a name through the connection manager. It then tries over TCP the addresses that may
+// have no RDMA at the peer. The first listener that answers wins.
 type dialRace struct {
 	config   Config
 	attempts []attempt // those through the connection manager, and then one over TCP for each
 	outcomes chan outcome
-	// doubts gets a token when the connection manager has sent a request by a route that may well not lead to the peer.
+	// doubts gets a token when the connection manager has sent a request by a route that may not lead to the peer.
 	doubts chan struct{}
 }
 
@@ -134,7 +136,8 @@ func (r *dialRace) next() *attempt {
 	return again
 }
 
-// worthMeeting reports whether what the connection manager has found leaves room for a listener over TCP at peer.
+// worthMeeting reports whether a listener may still be reachable over TCP at peer, given the connection manager's results
+// so far.
 func (r *dialRace) worthMeeting(peer netip.AddrPort) bool {
 	if peer.Addr().IsLoopback() || peer.Addr().IsUnspecified() {
 		return true
@@ -144,7 +147,8 @@ func (r *dialRace) worthMeeting(peer netip.AddrPort) bool {
 	})
 }
 
-// hasReason tells a listener's refusal from the kernel's, which means that the listener has another address.
+// hasReason reports whether err is a rejection by a listener. A rejection without data is the kernel's, and means that
+// nothing listens on that address.
 func hasReason(err error) bool {
 	rejected, is := errors.AsType[*cm.RejectError](err)
 	return errors.Is(err, uverbs.ErrRejected) && (!is || slices.ContainsFunc(rejected.Data, func(b byte) bool { return b != 0 }))
@@ -186,12 +190,13 @@ func (r *dialRace) drain() {
 		o := <-r.outcomes
 		o.running = false
 		if o.err == nil {
-			_ = o.contact.abandon() // the winner matters more
+			_ = o.contact.abandon() // an error here must not fail a dial that has succeeded
 		}
 	}
 }
 
-// failure leaves out that an address has no RDMA where the attempt over TCP says more.
+// failure joins the errors of all attempts. It omits the error that an address has no RDMA if the attempt over TCP to that
+// address has failed too, because that error says more.
 func (r *dialRace) failure() error {
 	var errs []error
 	for _, a := range r.attempts {

@@ -24,24 +24,27 @@ type DomainConfig struct {
 	MaxMessage int
 	// SharedBuffers is the number of receive buffers that all connections share, or 0 for each to have its own.
 	SharedBuffers int
-	// Grows adds shared buffers to back the windows of new connections, while the process's allowance lasts.
+	// Grows makes the domain add shared buffers for the windows of new connections, as long as the process's allowance has
+	// room.
 	Grows bool
-	// CopyBuffers sizes the memory through which plain slices are copied under a low limit on locked memory, in buffers of MaxMessage bytes.
+	// CopyBuffers is the initial budget for copying unregistered slices, as a number of buffers of MaxMessage bytes. The
+	// budget grows if the limit on locked memory allows.
 	CopyBuffers int
 	// Pollers and Spin are as in reactor.Config.
 	Pollers int
 	Spin    time.Duration
 
-	exactCopies bool // whether copy buffers have MaxMessage bytes under any limit
+	exactCopies bool // whether copy buffers always have MaxMessage bytes, as a stream's chunks need
 }
 
 const (
 	defaultCopyBuffers = 4
 	maxPollers         = 256
 
-	// copyPiece makes the cost of a request small beside that of its copy.
+	// copyPiece is the usual size of a copy buffer. At this size, posting a request costs little compared with copying its
+	// data.
 	copyPiece = 64 << 10
-	// copyGrowth is how many times its least size the copy memory may reach.
+	// copyGrowth is the factor by which the budget for copy buffers may grow.
 	copyGrowth = 8
 )
 
@@ -85,13 +88,14 @@ type Domain struct {
 	open    map[*Conn]struct{}
 	refusal error // why it takes no new connection
 	pools   []*bufpool.Pool
-	// undrained are the queue pairs of ended connections that may still hold a shared buffer.
+	// undrained has the queue pairs of ended connections that may still hold a shared buffer (see reclaim.go).
 	undrained []*uverbs.QP
 	closing   func() error
 	stop      chan struct{}
 }
 
-// A shard is the part of a domain that one CPU can serve alone. Connections of different shards share no lock, unless they share receive buffers.
+// A shard is a poller with its own copy buffers, which one CPU can serve alone. Connections in different shards share no
+// lock, unless they share receive buffers.
 type shard struct {
 	poller *reactor.Poller
 	set    *reactor.Set
@@ -100,7 +104,7 @@ type shard struct {
 
 var errDomainClosed = fault.Explain(uverbs.ErrClosed, "the domain is closed")
 
-// NewDomain creates a domain on a device, which stays the caller's.
+// NewDomain creates a domain on a device. The caller remains responsible for closing the device.
 func NewDomain(device *uverbs.Device, config DomainConfig) (*Domain, error) {
 	d, err := newDomain(device, &config)
 	if err != nil {
@@ -121,7 +125,8 @@ func NewDomain(device *uverbs.Device, config DomainConfig) (*Domain, error) {
 	return d, nil
 }
 
-// ownDomain creates the domain of a connection that was given none. It has a poller that the process shares.
+// ownDomain creates the domain of a connection whose Config has none. That domain uses one of the process's shared
+// pollers.
 func ownDomain(config Config, deviceName string) (d *Domain, release func() error, err error) {
 	device, giveBack := config.Device, func() error { return nil }
 	if device == nil {
@@ -172,7 +177,7 @@ func (d *Domain) addShards(config DomainConfig, pollers ...*reactor.Poller) {
 	}
 }
 
-// shardFor takes a Config.Poller.
+// shardFor returns the shard for a value of Config.Poller.
 func (d *Domain) shardFor(poller int) *shard {
 	index := uint32(poller - 1)
 	if poller == 0 {
@@ -181,7 +186,8 @@ func (d *Domain) shardFor(poller int) *shard {
 	return &d.shards[index%uint32(len(d.shards))]
 }
 
-// newLender makes a pool apart, so that what a program keeps never holds up a copy.
+// newLender creates the pool from which Lend takes buffers. It is a separate pool, so that buffers which the program keeps
+// never delay a copy.
 func (d *Domain) newLender() *bufpool.Account {
 	pool := bufpool.New(d.pd, nil, bufpool.Config{Largest: bufpool.MaxSize})
 	d.mu.Lock()
@@ -204,10 +210,10 @@ func (d *Domain) PD() *uverbs.PD { return d.pd }
 // Device returns the device.
 func (d *Domain) Device() *uverbs.Device { return d.pd.Device() }
 
-// Set returns the poller of the connections whose Config.Poller is the given one, which counts from 1.
+// Set returns the set that polls the connections with the given Config.Poller, which counts from 1.
 func (d *Domain) Set(poller int) *reactor.Set { return d.shardFor(poller).set }
 
-// Pollers returns those of a domain from NewDomain.
+// Pollers returns the pollers of a domain that NewDomain has created.
 func (d *Domain) Pollers() []*reactor.Poller { return d.reactor.Pollers() }
 
 // Locate returns the SGE for p if it lies in a region of the PD that allows the direction.
@@ -236,7 +242,7 @@ func (d *Domain) Close() error { return d.closing() }
 
 func (d *Domain) close() error {
 	d.fanIn.close()
-	// All say goodbye at once, so that dead peers cost one wait between them.
+	// The connections close concurrently, so that any number of dead peers cost only one lingerTime.
 	ctx, cancel := context.WithTimeout(background, lingerTime)
 	defer cancel()
 	var closers sync.WaitGroup

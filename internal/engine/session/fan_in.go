@@ -12,10 +12,10 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fifo"
 )
 
-// A fanIn lets one call receive from all the connections of a domain. It lists those that have
-// something to tell, and serves them in turn, so that a busy one cannot keep the others waiting.
+// A fanIn lets one call receive from all the connections of a domain. It queues the connections that have a message or an
+// error to report, and serves them in turn, so that a busy connection cannot starve the others.
 type fanIn struct {
-	// used spares the domains without such a call any cost.
+	// used is set by the first call of Domain.Next. Until then, connections skip the fanIn.
 	used atomic.Bool
 
 	mu      sync.Mutex
@@ -24,14 +24,14 @@ type fanIn struct {
 	closed  bool
 }
 
-// An Owner is what the layer above has made of a connection.
+// An Owner is the public object that wraps a connection, such as a *qp.Conn.
 type Owner interface{ Close() error }
 
-// listing is a connection's part in its domain's fanIn. The connection's lock guards it.
+// listing is a connection's state in its domain's fanIn. The connection's lock guards it.
 type listing struct {
-	owner  Owner // nil during the handshake, whose messages are not the program's
+	owner  Owner // nil during the handshake, whose messages must not reach the program
 	listed bool
-	told   error // the last end that was reported
+	told   error // the last error that Domain.Next has reported for the connection
 }
 
 // Publish lets the domain's Next take the connection's messages.
@@ -44,7 +44,7 @@ func (c *Conn) Publish(owner Owner) {
 	}
 }
 
-// offerToDomain lists the connection, if it has news. mu is held.
+// offerToDomain queues the connection in its domain's fanIn, if it has something to report. mu is held.
 func (c *Conn) offerToDomain() {
 	if c.domain.fanIn.used.Load() {
 		c.list()
@@ -63,7 +63,8 @@ func (c *Conn) list() {
 	f.mu.Unlock()
 }
 
-// untoldEnd returns io.EOF once the peer has called Shutdown, and later the connection's error, unless they have been told.
+// untoldEnd returns the next error that Domain.Next must report, or nil. That is io.EOF once the peer has called Shutdown,
+// and then the connection's error. Each is reported once.
 func (c *Conn) untoldEnd() error {
 	switch {
 	case c.closed:
@@ -76,7 +77,7 @@ func (c *Conn) untoldEnd() error {
 	return nil
 }
 
-// An Arrival is a message of a connection, or if Err is set the end of its messages.
+// An Arrival is a message on a connection. If Err is set, it instead says that the connection's messages have ended.
 type Arrival struct {
 	Conn  *Conn
 	Owner Owner
@@ -84,7 +85,7 @@ type Arrival struct {
 	Err error
 }
 
-// Next returns what has come on any connection that is published. Cancelling it loses nothing.
+// Next returns the next message or error of any published connection. Canceling it loses nothing.
 func (d *Domain) Next(ctx context.Context) (Arrival, error) {
 	if !d.fanIn.used.Load() {
 		d.startFanIn()

@@ -70,12 +70,12 @@ func (n *negotiation) readHello() (err error) {
 	return err
 }
 
-// interruptible ends run's reads and writes on stream with ctx, and leaves stream without a deadline.
+// interruptible calls run, and interrupts its reads and writes on stream if ctx ends. It leaves stream without a deadline.
 func interruptible(ctx context.Context, stream net.Conn, run func() error) error {
 	interrupted := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {
 		defer close(interrupted)
-		_ = stream.SetDeadline(time.Unix(1, 0)) // a stream that is closed has none
+		_ = stream.SetDeadline(time.Unix(1, 0)) // it fails only on a closed stream, where nothing is blocked
 	})
 	err := run()
 	if !stop() {
@@ -88,7 +88,7 @@ func interruptible(ctx context.Context, stream net.Conn, run func() error) error
 	return err
 }
 
-// tcpAddrs returns the two ends of a stream that runs over TCP, or none.
+// tcpAddrs returns the addresses of a stream that runs over TCP, and zero addresses for any other stream.
 func tcpAddrs(stream net.Conn) (local, remote netip.AddrPort) {
 	convert := func(addr net.Addr) netip.AddrPort {
 		tcp, isTCP := addr.(*net.TCPAddr)
@@ -104,7 +104,8 @@ func tcpAddrs(stream net.Conn) (local, remote netip.AddrPort) {
 	return local, remote
 }
 
-// exchange writes while it reads, because both sides write first and a stream need not buffer.
+// exchange writes out while it calls read. Both sides write first, and that would deadlock on a stream without a buffer,
+// such as net.Pipe.
 func exchange(stream net.Conn, out []byte, read func() error) error {
 	written := make(chan error, 1)
 	go func() {
@@ -115,7 +116,7 @@ func exchange(stream net.Conn, out []byte, read func() error) error {
 	_, rejected := errors.AsType[*RejectError](err)
 	_, goesOn := errors.AsType[pairError](err)
 	if err != nil && !rejected && !goesOn {
-		// The peer may never read. If it does, our hello lets it explain the failure too.
+		// Give the write a short time only: the peer may never read, but if it does, it can explain the failure too.
 		_ = stream.SetWriteDeadline(time.Now().Add(lingerTime))
 	}
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {

@@ -11,7 +11,7 @@ import (
 	"github.com/pureverbs/pureverbs/internal/tally"
 )
 
-// A hello is what each side says of itself before the queue pairs are connected.
+// A hello is the first message of a handshake. It describes the sender, before the queue pairs are connected.
 type hello struct {
 	protocol     Protocol
 	window       int // messages that may be sent ahead; 0 if no buffers are posted ahead
@@ -32,10 +32,10 @@ const (
 
 func (c *Conn) hello() hello { return c.config.hello() }
 
-// hello expects the defaults to be filled in.
+// hello returns this side's hello. The config's defaults must be filled in.
 func (c Config) hello() hello {
 	h := hello{protocol: c.Protocol, maxMessage: c.MaxMessage, poller: c.Poller}
-	h.controlSends = h.protocol != ProtocolStream // whose sends use the immediate for credits, and which never reads
+	h.controlSends = h.protocol != ProtocolStream // a stream's sends use the immediate for credits, and it makes no RDMA reads
 	if !c.DirectRecv {
 		h.window = c.RecvDepth
 	}
@@ -52,7 +52,7 @@ func (c Config) streamHello() hello {
 // The flags of a hello.
 const (
 	flagControlSends = 0x01
-	pollerShift      = 1 // of the five bits between these flags
+	pollerShift      = 1 // Config.Poller takes the five bits between the flags
 	flagKeepsStream  = 0x40
 	flagOffersPorts  = 0x80
 )
@@ -177,7 +177,8 @@ func (e *RejectError) Error() string {
 // Unwrap returns ErrRejected.
 func (*RejectError) Unwrap() error { return fault.ErrRejected }
 
-// judge runs the accept hook, and returns the answer for the peer or the refusal. clock is that of a Listener, or nil.
+// judge runs the accept hook, and returns either the answer for the peer or the reason to refuse it. clock is nil unless
+// this side is a Listener.
 func (c *Conn) judge(ctx context.Context, clock *dialerClock) (answer []byte, refusal error) {
 	clock.greeted()
 	if clock != nil {

@@ -6,18 +6,20 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// keepAlive is a connection's account of its idle time, in ticks. Only its reactor's goroutine uses it.
+// keepAlive tracks how long a connection has been idle, in ticks. Only the reactor's ticking goroutine uses it.
 type keepAlive struct {
-	activity uint64 // requests retired and messages received, as of the last look
+	activity uint64 // requests retired plus messages received, as of the last check
 	idle     int
-	step     int // since the last look
+	step     int // ticks since the last check
 }
 
-// longestStep bounds how late an idle connection finds that the program has closed its PD.
+// longestStep is the most ticks between two checks. It limits how late an idle connection notices that the program has
+// closed its PD.
 const longestStep = 8
 
-// Tick probes an idle connection with an empty write, which the peer's device acknowledges without
-// involving its program. If it does not, the request's retries run out. A pending request serves as well.
+// Tick probes an idle connection with an empty write, which the peer's device acknowledges without involving the peer's
+// program. If the peer is dead, the write's retries run out, which ends the connection. A connection with a pending
+// request needs no probe.
 func (s *sink) Tick() int {
 	c, k := (*Conn)(s), &s.keepAlive
 	c.queue.Tick()
@@ -25,7 +27,7 @@ func (s *sink) Tick() int {
 	return k.step
 }
 
-// lookAtIdleTime returns after how many ticks to look again.
+// lookAtIdleTime sends a probe if one is due, and returns the number of ticks until the next check.
 func (c *Conn) lookAtIdleTime() int {
 	k, status := &c.keepAlive, c.queue.Status()
 	c.mu.Lock()
@@ -35,11 +37,11 @@ func (c *Conn) lookAtIdleTime() int {
 		return 1
 	}
 	if activity != k.activity {
-		// It may have been just after the last look, and a probe must not be late.
+		// Assume that the activity came just after the last check, so that the probe is never late.
 		k.activity, k.idle = activity, max(k.step-1, 0)
 		return 1
 	}
-	// No completion tells of a queue pair that the program closed with its PD, or that failed with nothing pending.
+	// There is no completion if the program has closed the queue pair with its PD, or if it has failed while nothing was pending.
 	if _, closed := c.qp.PostSend(); closed != nil || c.qp.Err() != nil {
 		c.Fail(closed)
 		return 1
@@ -53,7 +55,7 @@ func (c *Conn) lookAtIdleTime() int {
 	k.idle += k.step
 	patience := int((c.config.KeepAlive-1)/reactor.TickInterval) + 1
 	if k.idle >= patience {
-		_ = c.queue.Submit(&work.Send{Op: work.OpWrite}, nil, 0, sendq.Control) // which fails only after the end
+		_ = c.queue.Submit(&work.Send{Op: work.OpWrite}, nil, 0, sendq.Control) // it fails only if the connection has ended
 		k.activity, k.idle = activity+1, 0
 	}
 	return min(patience-k.idle, longestStep)

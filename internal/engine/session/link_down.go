@@ -10,7 +10,8 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// blameLink replaces the errors that Soft-RoCE gives for a link that is down, which speak of wrong keys. mu is held.
+// blameLink names the real cause if the link is down. Soft-RoCE reports that case with statuses that suggest a wrong key.
+// mu is held.
 func (c *Conn) blameLink(cause error) error {
 	if !errors.Is(cause, work.StatusFlushed) && !errors.Is(cause, work.StatusLocalOperation) {
 		return cause
@@ -22,8 +23,9 @@ func (c *Conn) blameLink(cause error) error {
 	return cause
 }
 
-// closeLink tells the peer's connection manager. While the link is down that would reach nobody, and would
-// break a Soft-RoCE device for every process. So it is then left to a goroutine that outlives the connection.
+// closeLink closes the link, which tells the peer's connection manager. While the network link is down, that message would
+// reach nobody, and would break a Soft-RoCE device for every process. In that case a goroutine that outlives the
+// connection closes the link later.
 func (c *Conn) closeLink(l link) error {
 	system, device := verbs.Kernel(c.domain.Device())
 	port := c.qp.Config().Port
@@ -32,7 +34,7 @@ func (c *Conn) closeLink(l link) error {
 		return l.Close()
 	}
 	go func() {
-		// The last pause lets the interface, which is up by then, start to take packets.
+		// The loop pauses once more after the interface has come up, so that it is ready to carry packets.
 		for waiting := true; waiting; {
 			waiting = harmful()
 			select {

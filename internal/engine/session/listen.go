@@ -16,9 +16,9 @@ import (
 )
 
 const (
-	// waitingDialers bounds the dialers that wait for a slot of the backlog, and hold next to nothing.
+	// waitingDialers limits the dialers that wait for a slot in the backlog. Such a dialer costs almost no memory.
 	waitingDialers = 4096
-	// handshakeShare is the fraction of the limit on locked memory that peers can tie up before they have greeted.
+	// Dialers that have not sent their user data can tie up at most 1/handshakeShare of the limit on locked memory.
 	handshakeShare = 4
 )
 
@@ -35,10 +35,11 @@ type Listener struct {
 	workers sync.WaitGroup
 	closing func() error
 
-	// admitting lines dialers up for the backlog, which bounds the connections that are in their handshake or wait for Accept.
+	// admitting lets one dialer at a time wait for the backlog. The backlog limits the connections that are in their handshake
+	// or wait for Accept.
 	admitting chan struct{}
 	backlog   quota
-	// lockedMemory is for the handshakes whose connections have receive buffers of their own.
+	// lockedMemory limits the handshakes whose connections have receive buffers of their own.
 	lockedMemory quota
 }
 
@@ -75,7 +76,8 @@ func (c Config) affordableHandshakes() int {
 	return int(min(max(c.system().Memory().LockLimit/handshakeShare/each, 1), uint64(c.Backlog)))
 }
 
-// stopWithCause gives up the ports once the listener has ended. It ends with its domain, without which it could only reject.
+// stopWithCause closes the listener's ports once the listener has ended. The listener also ends when its domain is closed,
+// because it could then only reject.
 func (l *Listener) stopWithCause() {
 	var domainClosed <-chan struct{}
 	if l.config.Domain != nil {
@@ -90,7 +92,7 @@ func (l *Listener) stopWithCause() {
 	case <-l.ctx.Done():
 	}
 	if l.tcp != nil {
-		_ = l.tcp.Close() // it has nothing to lose
+		_ = l.tcp.Close() // closing a listener loses no data
 	}
 }
 
@@ -185,5 +187,6 @@ func (l *Listener) reportFailure(peer netip.AddrPort, err error, harmless bool) 
 	l.config.logger().Log(background, level, "RDMA handshake failed", slog.String("peer", peer.String()), slog.Any("error", err))
 }
 
-// ErrTryAgain is the cause in a hook's refusal of a dialer that is to come again, which is not worth a warning.
+// ErrTryAgain is wrapped by an accept hook that refuses a dialer only for now. The listener does not report such a refusal
+// as a failure.
 var ErrTryAgain = errors.New("try again")

@@ -38,7 +38,8 @@ func (l *Listener) open(addr string) error {
 	return firstThatWorks(withoutRDMA, func(a netip.Addr) error { return l.openTCP(netip.AddrPortFrom(a, target.Port)) })
 }
 
-// errHiddenDevice keeps a listener from TCP, where no dialer would look for it: the kernel still answers for that device.
+// errHiddenDevice is for the address of a device that the kernel has, but this listener cannot use. The listener does not
+// fall back to TCP there. No dialer would try TCP, because the kernel still answers connection requests for that device.
 var errHiddenDevice = errors.New("to serve that address through another device, set MeetOverTCP on both sides")
 
 func firstThatWorks(addrs []netip.Addr, open func(netip.Addr) error) error {
@@ -81,7 +82,8 @@ func tryDeviceOf(addr netip.Addr) error {
 	return device.Close()
 }
 
-// explainRefusal looks closer if addr is that of another device than the one to which the listener is confined.
+// explainRefusal improves the error for an address that belongs to another device than the one to which the listener is
+// confined.
 func (l *Listener) explainRefusal(addr netip.Addr, refusal error) error {
 	own := l.config.device()
 	if own == nil || !errors.Is(refusal, uverbs.ErrInvalid) || !l.config.meetsWithoutRDMA() {
@@ -93,7 +95,8 @@ func (l *Listener) explainRefusal(addr netip.Addr, refusal error) error {
 	return explainOtherDevice(refusal, tryDeviceOf(addr))
 }
 
-// explainOtherDevice counts the address of a device without a provider, as many a management card is, as one without RDMA.
+// explainOtherDevice treats the address of a device that has no provider as an address without RDMA. Management cards
+// often are such devices.
 func explainOtherDevice(refusal, opening error) error {
 	if errors.Is(opening, uverbs.ErrUnsupported) {
 		return opening

@@ -54,7 +54,7 @@ func (l *Listener) answer(ctx context.Context, clock *dialerClock, request *cm.C
 	return c, nil
 }
 
-// hear connects, and reads the dialer's user data.
+// hear accepts a request of the connection manager, and reads the dialer's user data.
 func (l *Listener) hear(ctx context.Context, clock *dialerClock, request *cm.Conn) (c *Conn, err error) {
 	var peer hello
 	config := l.config
@@ -82,7 +82,7 @@ func (l *Listener) hear(ctx context.Context, clock *dialerClock, request *cm.Con
 		if !config.Foreign {
 			c.peerData, err = (&messageStream{ctx: ctx, conn: c}).readFrame(frameGreeting)
 		}
-	case errors.Is(err, uverbs.ErrInvalid) && request.Err() == nil: // the device refuses a setting, and the request stands
+	case errors.Is(err, uverbs.ErrInvalid) && request.Err() == nil: // the device refused a setting, and the request can still be rejected
 		err = l.reject(request, err)
 	}
 	if err != nil {
@@ -91,7 +91,8 @@ func (l *Listener) hear(ctx context.Context, clock *dialerClock, request *cm.Con
 	return c, nil
 }
 
-// reject gives err as the reason. For a foreign dialer, that follows the user data which it expects.
+// reject rejects a request, with err as the reason. A foreign dialer expects the listener's user data first, so the reason
+// follows that data.
 func (l *Listener) reject(request *cm.Conn, err error) error {
 	var data []byte
 	if l.config.Foreign {

@@ -12,18 +12,19 @@ import (
 	"github.com/pureverbs/pureverbs/internal/engine/reactor"
 )
 
-// serveTCP accepts at once, so that a dialer can tell a busy listener from a program that will never say hello.
+// serveTCP accepts each TCP connection and says hello at once, so that a dialer can tell a busy listener from a program
+// that will never say hello.
 func (l *Listener) serveTCP() {
 	waiting := make(chan struct{}, waitingDialers)
 	for {
 		stream, err := l.tcp.Accept()
 		if l.ctx.Err() != nil {
 			if err == nil {
-				_ = stream.Close() // nobody has seen it
+				_ = stream.Close() // the program has not seen this stream
 			}
 			return
 		}
-		if err != nil { // as for want of descriptors, which others will give back
+		if err != nil { // usually the process is out of descriptors, which is temporary
 			l.config.logger().Warn("RDMA listener cannot accept over TCP", slog.Any("error", err))
 			select {
 			case <-time.After(reactor.TickInterval):
@@ -47,7 +48,7 @@ func (l *Listener) serveTCP() {
 	}
 }
 
-// queueStream gives a dialer no slot of the backlog until it has said hello, which a port scanner never does.
+// queueStream admits a dialer to the backlog only after its hello, so that a port scanner never takes a slot.
 func (l *Listener) queueStream(n *negotiation) {
 	ctx, cancel := context.WithTimeout(l.ctx, l.config.handshakeTimeout())
 	defer cancel()
@@ -88,13 +89,14 @@ func (l *Listener) refuseStream(n *negotiation, reason error) error {
 	return reason
 }
 
-// dropStream reads to the dialer's end before it closes, because unread data would reset the stream and could take the reason with it.
+// dropStream closes the stream of a failed handshake. It first reads until the dialer closes, because unread data would
+// reset the stream, and the dialer could lose the reason.
 func (l *Listener) dropStream(n *negotiation, err error) {
 	n.windowShare.release()
 	_ = n.stream.SetDeadline(time.Now().Add(lingerTime))
 	_, _ = io.Copy(io.Discard, n.stream)
 	_ = n.stream.Close() // err matters more
 	_, remote := tcpAddrs(n.stream)
-	// A dialer leaves without a word if another of its attempts has won.
+	// A dialer closes without a hello if another of its attempts has won, which is no failure.
 	l.reportFailure(remote, err, n.theirs == hello{} && errors.Is(err, io.ErrUnexpectedEOF))
 }

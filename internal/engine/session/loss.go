@@ -6,7 +6,7 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// AgreeOnSizes notes that the layer above sees to it that every message fits its buffer.
+// AgreeOnSizes records that the layer above ensures that every message fits its receive buffer.
 func (c *Conn) AgreeOnSizes() {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -34,11 +34,12 @@ func MeetingIf(always bool) Meeting {
 	return MeetWithoutRDMA
 }
 
-// helloTime is how long a dialer waits for a listener's hello, which that sends as soon as it has accepted.
+// helloTime is how long a dialer waits for the listener's hello. A listener sends it as soon as it has accepted the TCP
+// connection.
 const helloTime = 5 * time.Second
 
-// handshakeProbes end the dial of a host that has died within a minute, as the connection manager
-// would. No deadline can do that, because a dialer may wait in a busy listener's backlog for any time.
+// handshakeProbes make a dial fail within a minute if the peer's host dies, as it would with the connection manager. A
+// deadline would not do, because a dialer may wait in a busy listener's backlog for any length of time.
 var handshakeProbes = net.KeepAliveConfig{Enable: true, Idle: 15 * time.Second, Interval: 5 * time.Second, Count: 9}
 
 const meetingHint = `a listener on every address, such as ":7471", or on one with RDMA takes the TCP port only if MeetOverTCP is set`
@@ -49,7 +50,8 @@ type tcpContact struct {
 	tcp *net.TCPConn // the negotiation's stream
 }
 
-// reachOverTCP writes nothing, because whatever has the port may be no listener of ours.
+// reachOverTCP connects, and reads the listener's hello. It writes nothing, because the port may belong to some other
+// program.
 func reachOverTCP(ctx context.Context, peer netip.AddrPort, config Config) (contact, error) {
 	config.overTCP = true
 	dialer := net.Dialer{KeepAliveConfig: handshakeProbes}
@@ -94,7 +96,7 @@ func (t *tcpContact) finish(ctx context.Context) (*Conn, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("meet %v over TCP: %w", t.stream.RemoteAddr(), err), t.stream.Close())
 	}
-	// From here on, the management network's troubles are not the connection's.
+	// From now on, a fault of the TCP network must not end the RDMA connection.
 	if err := t.tcp.SetKeepAlive(false); err != nil {
 		return nil, errors.Join(fmt.Errorf("meet %v over TCP: %w", t.stream.RemoteAddr(), err), c.Close(), t.stream.Close())
 	}
@@ -108,7 +110,7 @@ func (c *Conn) takeAddresses(stream net.Conn) {
 	c.local, c.remote = tcpAddrs(stream)
 }
 
-// handOver gives the stream to the connection as its link, if the peer keeps its end too.
+// handOver makes the stream the connection's link if the peer keeps its end open too, and otherwise closes it.
 func (n *negotiation) handOver(c *Conn) {
 	if !n.theirs.keepsStream {
 		_ = n.stream.Close() // all was read
@@ -122,8 +124,8 @@ func (n *negotiation) handOver(c *Conn) {
 	c.follow(l)
 }
 
-// A streamLink is a TCP connection that has served a handshake. It carries nothing more, but its end
-// tells at once that the peer has closed or died, as the connection manager would.
+// A streamLink is a TCP connection whose handshake is finished. It carries no more data. Its end shows at once that the
+// peer has closed or died, as the connection manager would show.
 type streamLink struct {
 	stream       net.Conn
 	done         chan struct{}

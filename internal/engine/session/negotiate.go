@@ -16,8 +16,8 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A negotiation is a handshake over a stream, from the moment that the hellos have been swapped.
-// The two sides offer their ports, and try pairs of them until one carries traffic.
+// A negotiation is the part of a handshake over a stream that follows the hellos. The two sides offer their ports, and try
+// pairs of them until one pair carries traffic.
 type negotiation struct {
 	stream net.Conn
 	config Config
@@ -70,8 +70,8 @@ func closeOnError(c *Conn, err error) error {
 	return errors.Join(err, c.Close())
 }
 
-// swap sends a frame and returns the body of the peer's of the same kind. If own is an
-// error, that goes instead: a pairError gives up the present pair, and any other the handshake.
+// swap sends a frame, and returns the body of the peer's frame of the same kind. If own is not nil, swap sends that error
+// instead. A pairError abandons only the present pair of ports, and any other error abandons the handshake.
 func (n *negotiation) swap(kind frameKind, body []byte, own error) (theirs []byte, err error) {
 	frame := appendFrame(nil, kind, body)
 	_, onlyPair := errors.AsType[pairError](own)
@@ -126,7 +126,7 @@ func (n *negotiation) choosePairs() (theirs proposal, pairs []pair, err error) {
 	return theirs, pairs, err
 }
 
-// rate returns a row of ratings for each of this side's ends.
+// rate rates every pair of a local end and an end of the peer's. The result has one row for each local end.
 func (n *negotiation) rate(theirs proposal) ([]byte, error) {
 	var ratings []byte
 	byDevice := map[string]Rating{}
@@ -164,7 +164,7 @@ func (n *negotiation) try(ctx context.Context, own localEnd, peer advert, partit
 	if endpoint, err = n.swap(frameEndpoint, endpoint, err); err != nil {
 		return nil, closeOnError(c, err)
 	}
-	// Each side connects before it says so, and the peer's word lets requests start.
+	// Each side sends frameReady after it has connected its queue pair, so requests may start once the peer's has come.
 	if _, err := n.swap(frameReady, nil, n.connect(c, endpoint)); err != nil {
 		return nil, closeOnError(c, err)
 	}
@@ -177,13 +177,14 @@ func (n *negotiation) try(ctx context.Context, own localEnd, peer advert, partit
 		err = pairError{explainSilence(err)}
 	}
 	if _, err := n.swap(frameProven, nil, err); err != nil {
-		c.Fail(err) // a goodbye would only wait for an answer
+		c.Fail(err) // otherwise Close would wait for the answer to its goodbye
 		return nil, closeOnError(c, err)
 	}
 	return c, nil
 }
 
-// explainSilence does not blame the peer, which has just spoken on the stream.
+// explainSilence blames the network for a request that got no answer. The peer is alive, because it has just written to
+// the stream.
 func explainSilence(err error) error {
 	if errors.Is(err, work.StatusRetryExceeded) || errors.Is(err, context.DeadlineExceeded) {
 		return fault.Explain(work.StatusRetryExceeded, "no packet got through; check the cables, and that no firewall drops UDP port 4791")
@@ -206,7 +207,7 @@ func (n *negotiation) connect(c *Conn, endpoint []byte) error {
 	return err
 }
 
-// conclude has each side's hook judge a connection that works.
+// conclude runs both sides' accept hooks on a working connection, and exchanges their answers.
 func (n *negotiation) conclude(ctx context.Context, c *Conn) error {
 	c.peerData = n.peerData
 	if n.config.overTCP {

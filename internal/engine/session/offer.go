@@ -14,7 +14,7 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// An offer is the local ends that a connection could have. It keeps their devices open until it is closed.
+// An offer lists the local ends that a connection could use. It keeps their devices open until it is closed.
 type offer struct {
 	system   kernel.System
 	ends     []localEnd
@@ -56,7 +56,7 @@ func newOffer(config Config, streamAddr netip.Addr) (*offer, error) {
 	return o, nil
 }
 
-// devices returns those that config allows and that open, and why the others do not.
+// devices returns the devices that config allows and that can be opened, and the errors of the others.
 func (o *offer) devices(config Config) (devices []*uverbs.Device, errs []error) {
 	if device := config.device(); device != nil {
 		if err := checkOrdered(device); err != nil {
@@ -69,7 +69,7 @@ func (o *offer) devices(config Config) (devices []*uverbs.Device, errs []error) 
 		return nil, []error{err}
 	}
 	if len(listed) == 0 {
-		listed = append(listed, uverbs.DeviceInfo{}) // opening any says how to get one
+		listed = append(listed, uverbs.DeviceInfo{}) // opening the unnamed device fails with advice on how to get one
 	}
 	for _, info := range listed {
 		device, giveBack, err := BorrowDevice(info.Name, nil)
@@ -151,7 +151,7 @@ func infiniBandEnds(config Config, device *uverbs.Device, port uverbs.PortAttr, 
 	}
 	table, err := device.PKeys(port.Number)
 	keys := routing.Partitions(table)
-	if err != nil { // as without sysfs; a queue pair then takes the first entry, which most often is this
+	if err != nil { // without sysfs a queue pair uses the table's first key, which usually is the default key
 		keys = routing.Partitions{rocePKey}
 	}
 	if key := config.QP.Path.PKey; key != 0 {
@@ -184,7 +184,8 @@ func (o *offer) sort() {
 	o.ends = o.ends[:min(len(o.ends), maxEnds)]
 }
 
-// toward returns the end for a peer that offers no choice. hint is an address of it on any network, or none.
+// toward chooses the local end for a peer of the first release, which offers no ports. hint, if valid, is an address of
+// that peer on any network.
 func (o *offer) toward(hint netip.Addr) localEnd {
 	if i := slices.IndexFunc(o.ends, func(e localEnd) bool { return e.onStream }); i >= 0 {
 		return o.ends[i]

@@ -18,13 +18,13 @@ func unorderedError(name string) error {
 	return fault.Explain(uverbs.ErrUnsupported, "%s has no ordered connections, which packages qp, socket, group and shmem need; use package transfer on it", name)
 }
 
-// checkHostOrdered refuses a host that has only unordered devices, unless the config names its device.
-// The connection manager does not see those, so it would listen in vain, or report that there is no device.
+// checkHostOrdered returns an error if the config names no device, and all the host's devices are unordered, as EFA is.
+// The connection manager does not see such devices, so it would listen in vain, or report that there is no device.
 func (c Config) checkHostOrdered() error {
 	if c.Domain != nil || c.Device != nil {
 		return nil
 	}
-	listed, _ := uverbs.Devices() // whoever needs a device reports why there is none
+	listed, _ := uverbs.Devices() // the code that opens a device reports this error
 	for _, info := range listed {
 		if !isUnordered(info) {
 			return nil
@@ -36,11 +36,11 @@ func (c Config) checkHostOrdered() error {
 	return unorderedError(listed[0].Name)
 }
 
-// unorderedDrivers spares each dial the opening of every device.
+// unorderedDrivers caches which drivers are unordered, so that a dial does not have to open every device.
 var unorderedDrivers sync.Map // of a driver's name to a bool
 
 func isUnordered(info uverbs.DeviceInfo) bool {
-	if info.Err != nil || info.Netdev != "" { // an interface leads the connection manager to it
+	if info.Err != nil || info.Netdev != "" { // the connection manager sees every device that has an interface
 		return false
 	}
 	if known, found := unorderedDrivers.Load(info.Driver); found {

@@ -14,10 +14,10 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// An advert is what the peer is told of a local end.
+// An advert describes a local end to the peer.
 type advert struct {
 	kind     uverbs.GIDType
-	onStream bool  // whether the stream between the two runs through it
+	onStream bool  // whether the handshake's stream uses this address
 	rail     uint8 // its port's position among those offered
 	addr     netip.Addr
 	keys     routing.Partitions // on InfiniBand
@@ -33,7 +33,8 @@ type proposal struct {
 const (
 	maxEnds = 32
 	maxKeys = 128
-	// maxAttempts lets eight ports try their namesakes, and then the first try all the others.
+	// maxAttempts limits the pairs that are tried. It is enough for each of eight ports to try the peer's port on the same
+	// rail, and then for the first port to try all the others.
 	maxAttempts = 16
 
 	advertSize = 20 // without its keys
@@ -90,7 +91,8 @@ func (p proposal) String() string {
 	return strings.Join(texts, ", ")
 }
 
-// A Rating is how likely a side thinks that one of its ends reaches one of the peer's. Its values are on the wire.
+// A Rating is one side's estimate of how likely one of its ends is to reach one of the peer's. The values are part of the
+// wire format.
 type Rating uint8
 
 const (
@@ -100,7 +102,7 @@ const (
 	rateDefaultRoute
 	rateRouted
 	rateSameSubnet
-	rateStream // the stream runs between the two
+	rateStream // the handshake's stream runs between the two ends
 )
 
 func (o *offer) rate(own localEnd, theirs advert) Rating {
@@ -120,7 +122,7 @@ func (o *offer) rate(own localEnd, theirs advert) Rating {
 		return rateNever
 	case own.addr.IsLinkLocalUnicast():
 		return rateLinkLocal
-	case own.gid.Netdev == "": // its routes are those of another namespace
+	case own.gid.Netdev == "": // the interface is in another network namespace, whose routes are unknown
 		return rateDefaultRoute
 	}
 	return [...]Rating{
@@ -148,7 +150,7 @@ func agreePairs(own, theirs proposal, ownRatings, theirRatings []byte) []pair {
 			}
 		}
 	}
-	// Clusters cable each host's nth port to the same rail.
+	// Prefer ports at the same position, because clusters cable each host's nth port to the same rail.
 	key := func(p pair) []int {
 		crossed := 0
 		if own.adverts[p.own].rail != theirs.adverts[p.theirs].rail {
@@ -160,7 +162,7 @@ func agreePairs(own, theirs proposal, ownRatings, theirRatings []byte) []pair {
 		return []int{crossed, p.theirs, p.own}
 	}
 	slices.SortFunc(pairs, func(a, b pair) int { return cmp.Or(cmp.Compare(b.rating, a.rating), slices.Compare(key(a), key(b))) })
-	// Guesses cost seconds each, and are for networks that have no better.
+	// A pair without a route takes seconds to fail, so such pairs are tried only if there are no others.
 	if guess := slices.IndexFunc(pairs, func(p pair) bool { return p.rating < rateDefaultRoute }); guess > 0 {
 		pairs = pairs[:guess]
 	}

@@ -8,7 +8,8 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A Port is the offer of one port, for a layer that connects queue pairs of its own on every port.
+// A Port holds the ends that one port offers. It is for package transfer, which connects its own queue pairs on every
+// port.
 type Port struct{ offer offer }
 
 // OfferPort lists the GIDs of an active port. pkey, unless it is 0, selects the partition.
@@ -27,7 +28,7 @@ func OfferPort(device *uverbs.Device, number int, pkey uint16) (*Port, error) {
 	return &Port{o}, nil
 }
 
-// Advert returns what a peer passes to WayTo.
+// Advert returns the description of the port that a peer passes to WayTo.
 func (p *Port) Advert() []byte {
 	var own proposal
 	for _, end := range p.offer.ends {
@@ -36,7 +37,7 @@ func (p *Port) Advert() []byte {
 	return own.bytes()
 }
 
-// A Way is a GID of a Port and one of a peer's. Ways can be compared.
+// A Way is a pair of a Port's GID and a peer's GID. Ways can be compared with ==.
 type Way struct {
 	Rating Rating // 0 if the two cannot reach each other
 	Source uverbs.GID
@@ -44,7 +45,7 @@ type Way struct {
 	PKey   uint16
 }
 
-// IsGuess reports whether nothing says that the way leads anywhere. Trying one costs seconds.
+// IsGuess reports whether there is no route for the way. If such a way does not work, trying it takes seconds.
 func (w Way) IsGuess() bool { return w.Rating < rateDefaultRoute }
 
 // WayTo returns the likeliest way to the port that has made the advert.
@@ -63,7 +64,7 @@ func (p *Port) WayTo(advert []byte) (best Way, err error) {
 	return best, nil
 }
 
-// WayBack returns the way that answers a peer's, which leads from peer to own.
+// WayBack returns the reverse of a way that the peer has chosen, from its GID peer to this side's GID own.
 func (p *Port) WayBack(own, peer netip.Addr, pkey uint16) (Way, error) {
 	for _, end := range p.offer.ends {
 		if end.addr == own {

@@ -41,13 +41,13 @@ func (c *Conn) RetryTime() time.Duration {
 // MetOverTCP reports whether Dial or Listen has made the connection without the connection manager.
 func (c *Conn) MetOverTCP() bool { return c.config.overTCP }
 
-// SamePath returns config with what another connection to c's peer needs to take the same path as c.
+// SamePath returns config with the settings that make another connection to c's peer take the same path as c.
 func (c *Conn) SamePath(config Config) (Config, error) {
 	attr, err := c.qp.Query()
 	if err != nil {
 		return config, err
 	}
-	attr.Path.FlowLabel = 0 // unless it is set, each queue pair has its own, by which switches spread the load
+	attr.Path.FlowLabel = 0 // by default each queue pair has its own flow label, so that switches spread the load
 	config.QP = tuning.Or(config.QP, uverbs.ConnectConfig{Path: attr.Path, AckTimeout: attr.AckTimeout})
 	config.QP.MTU = tuning.Smaller(config.QP.MTU, attr.MTU)
 	config.Port, config.Source, config.pathKnown = attr.Port, attr.Source, true
@@ -55,18 +55,17 @@ func (c *Conn) SamePath(config Config) (Config, error) {
 	return config, nil
 }
 
-// Endpoint returns what the peer of a prepared connection needs, with this side's ceilings.
+// Endpoint returns what the peer needs to connect to a prepared connection. Its MTU and MaxReads are this side's limits.
 func (c *Conn) Endpoint() uverbs.Endpoint {
 	own := c.qp.Endpoint()
 	own.MTU = tuning.Smaller(own.MTU, c.config.QP.MTU)
-	if !c.config.Foreign { // only an engine is sure to keep to the lower of the two
+	if !c.config.Foreign { // only this engine is sure to use the lower of the two sides' values
 		own.MaxReads = cmp.Or(c.config.QP.MaxReads, min(own.MaxReads, c.domain.attr.MaxReadsIssued))
 	}
 	return own
 }
 
-// Connect connects a prepared connection to a peer that has said nothing of its buffers.
-// The zero fields of config are those of Config.QP.
+// Connect connects a prepared connection to the peer's endpoint. The zero fields of config are taken from Config.QP.
 func (c *Conn) Connect(remote uverbs.Endpoint, config uverbs.ConnectConfig) error {
 	own, agreed := c.Endpoint(), c.config.QP
 	agreed.MTU = tuning.Smaller(own.MTU, remote.MTU)
@@ -95,9 +94,9 @@ func (c *Conn) Connect(remote uverbs.Endpoint, config uverbs.ConnectConfig) erro
 	return nil
 }
 
-// withKernelPath fills the zero fields of config with what the connection manager would choose between two GIDs:
-// a fabric carries RDMA without loss only in the class and at the level that its operator has told the kernel.
-// The MTU can be lowered only while the peer is still to hear of it.
+// withKernelPath fills the zero fields of config with the path that the connection manager would choose between two GIDs.
+// That matters because a fabric is lossless only for the traffic class and service level that its operator has configured
+// in the kernel. Set lowerMTU only if the peer has not been told the MTU yet.
 func withKernelPath(ctx context.Context, config uverbs.ConnectConfig, device *uverbs.Device, source uverbs.GID, peer netip.Addr, lowerMTU bool) uverbs.ConnectConfig {
 	system, _ := verbs.Kernel(device)
 	query := kernel.PathQuery{Source: source.Addr, Peer: routing.Plain(peer), Ifindex: source.Ifindex, TrafficClass: config.Path.TrafficClass}
@@ -109,7 +108,7 @@ func withKernelPath(ctx context.Context, config uverbs.ConnectConfig, device *uv
 	defer cancel()
 	record, err := routing.KernelPath(ctx, system, query)
 	if err != nil {
-		return config // a container may lack the connection manager, and a path that does not exist fails by itself
+		return config // a container may lack the connection manager, and if there is no path, the first request will fail
 	}
 	chosen := uverbs.ConnectConfig{
 		Path:       uverbs.Path{TrafficClass: record.TrafficClass, ServiceLevel: record.SL},

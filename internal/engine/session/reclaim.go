@@ -13,8 +13,8 @@ import (
 // fails. Nothing tells which buffer that was. But the queue pair remembers it even through a reset, and
 // completes it with the next request that it has to refuse. So it is given such a request before it is closed.
 
-// closeQP closes the queue pair, once it holds no shared buffer. If that cannot be brought about now, as
-// while the link is down, the domain takes the queue pair over.
+// closeQP closes the queue pair, after recovering any shared buffer that it holds. If that is not possible now, as while
+// the link is down, the domain keeps the queue pair and tries again later.
 func (c *Conn) closeQP() error {
 	d := c.domain
 	c.mu.Lock()
@@ -34,9 +34,9 @@ func (d *Domain) retryUndrained() {
 	waiting := d.undrained
 	d.undrained = nil
 	d.mu.Unlock()
-	// One failure will do, since the others would most likely fail too.
+	// Stop at the first failure, because the other queue pairs would most likely fail too.
 	for len(waiting) > 0 && d.reclaim(waiting[0]) {
-		_ = waiting[0].Close() // or else closing the PD reports it
+		_ = waiting[0].Close() // if this fails, closing the PD reports it
 		waiting = waiting[1:]
 	}
 	d.mu.Lock()
@@ -46,7 +46,8 @@ func (d *Domain) retryUndrained() {
 	}
 }
 
-// reclaim reposts the shared buffer that a drained queue pair holds, if it holds one. It returns false if that is to be tried again.
+// reclaim reposts the shared buffer that a drained queue pair holds, if it holds one. It returns false if the attempt must
+// be repeated later.
 func (d *Domain) reclaim(qp *uverbs.QP) bool {
 	d.mu.Lock()
 	closing := d.refusal != nil
@@ -75,7 +76,7 @@ func (d *Domain) provokeRefusal(qp *uverbs.QP) (err error) {
 	if err != nil {
 		return err
 	}
-	// The refusal goes to qp itself, since the kernel would log the writer's failure.
+	// qp sends its refusal to itself, because the kernel would log a failure if the writer received it.
 	source := writer.Endpoint()
 	source.QPN = qp.Number()
 	if err = qp.Connect(source, uverbs.ConnectConfig{}); err == nil {

@@ -13,8 +13,8 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A Message is a send or a write with immediate that has arrived. Until it is
-// released it counts against the peer's window, and Data is valid.
+// A Message is a send, or a write with immediate, that has arrived. Until the message is released, Data is valid and the
+// message counts against the window.
 type Message struct {
 	Data    []byte
 	Imm     uint32
@@ -34,13 +34,13 @@ func (m *Message) result() Result {
 // A recvQueue is the receiving half of a Conn, whose lock guards it.
 type recvQueue struct {
 	buffers  *recvBuffers   // nil with DirectRecv
-	shared   *sharedBuffers // nil unless buffers are those
+	shared   *sharedBuffers // nil unless buffers are the domain's shared ones
 	inbox    fifo.Queue[Message]
 	readable reactor.Cond
-	handler  Handler // or nil; it changes only with the poller's turn
+	handler  Handler // or nil; only the goroutine with the poller's turn changes it
 	listing
 
-	arrived   uint32 // messages so far, and their end
+	arrived   uint32 // the messages so far, including controlEnd
 	peerEnded bool
 	goodbye   *goodbye // or nil
 	escaped   bool     // only the sink uses it
@@ -136,7 +136,8 @@ func (c *Conn) received(wc *work.Completion) {
 	}
 }
 
-// isWelcome reports whether anybody may get the message that has just been counted. If not, refuseMessage follows. mu is held.
+// isWelcome reports whether the message that was just counted may be delivered. If not, the caller must call
+// refuseMessage. mu is held.
 func (c *Conn) isWelcome() bool { return !c.closed && !c.peerEnded && !c.exceedsCredits() }
 
 func (c *Conn) exceedsCredits() bool {
@@ -156,7 +157,7 @@ func (c *Conn) moveToHeap(m *Message) {
 	c.repost(m)
 }
 
-// repost gives up a message's buffer.
+// repost gives a message's buffer back to the device, or to its pool.
 func (c *Conn) repost(m *Message) {
 	if m.buffer != onHeap {
 		if c.shared != nil {
@@ -170,7 +171,8 @@ func (c *Conn) repost(m *Message) {
 	}
 }
 
-// Release gives a message's buffer back to the device, and its credit to the peer, half a window at a time.
+// Release gives a message's buffer back to the device, and its credit back to the peer. Credits are sent half a window at
+// a time.
 func (c *Conn) Release(m *Message) {
 	if c.shared == nil && m.buffer != onHeap {
 		c.buffers.post(m.buffer)
@@ -182,9 +184,9 @@ func (c *Conn) Release(m *Message) {
 	}
 }
 
-// Next fills m with the next message, to be released. After the last it returns io.EOF
-// if the peer called Shutdown, and else the connection's error. Cancelling it loses
-// nothing. It is not for DirectRecv.
+// Next waits for the next message and stores it in m. The caller must release it. After the last message, Next returns
+// io.EOF if the peer called Shutdown, and otherwise the connection's error. Canceling it loses nothing. It does not work
+// with DirectRecv.
 func (c *Conn) Next(ctx context.Context, m *Message) (err error) {
 	c.mu.Lock()
 	if c.inbox.Len() == 0 {
@@ -198,7 +200,7 @@ func (c *Conn) Next(ctx context.Context, m *Message) (err error) {
 	return err
 }
 
-// TryNext is Next that neither waits nor polls. It returns false if no message is there.
+// TryNext is like Next, but neither waits nor polls. It returns false if no message has arrived.
 func (c *Conn) TryNext(m *Message) (found bool) {
 	c.mu.Lock()
 	found = c.inbox.Len() > 0
@@ -232,8 +234,8 @@ func (c *Conn) endOfMessages() error {
 	return c.err
 }
 
-// Recv is Next that copies the message to p and releases it. If p is too short,
-// the message stays, and the Result has its length and an io.ErrShortBuffer.
+// Recv is like Next, but copies the message to p and releases it. If p is too short, the message stays queued, and the
+// Result has its length and io.ErrShortBuffer.
 func (c *Conn) Recv(ctx context.Context, p []byte) Result {
 	if c.buffers == nil {
 		return c.recvDirect(ctx, p)
@@ -266,7 +268,7 @@ func (c *Conn) copyOut(p []byte) Result {
 	return m.result()
 }
 
-// keepMessage unlocks mu.
+// keepMessage returns the error for a message that does not fit a buffer of room bytes. It unlocks mu.
 func (c *Conn) keepMessage(room int) Result {
 	defer c.mu.Unlock()
 	c.readable.Signal() // another receiver may have room for it
@@ -275,7 +277,7 @@ func (c *Conn) keepMessage(room int) Result {
 	return result
 }
 
-// Handle has h take the connection's messages from now on, starting with those that wait.
+// Handle passes the connection's messages to h from now on, starting with those that have arrived already.
 func (c *Conn) Handle(h Handler) {
 	c.attachment.Poller().Exclusively(func() {
 		c.mu.Lock()

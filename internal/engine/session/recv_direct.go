@@ -13,10 +13,10 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// A directQueue is the receives of a connection with DirectRecv. The connection's lock guards it.
+// A directQueue holds the receives of a connection with DirectRecv. The connection's lock guards it.
 //
-// A Recv into plain memory posts a buffer of the library's, whose message goes to the inbox. So it can
-// be given up: the buffer stays posted for the next one.
+// A Recv into unregistered memory posts a buffer of the library's, whose message goes to the inbox. Such a Recv can
+// therefore be canceled without harm: the buffer stays posted for the next Recv.
 type directQueue struct {
 	posted fifo.Queue[directRecv] // in the order of their posts
 
@@ -26,7 +26,7 @@ type directQueue struct {
 	spare          *directWait
 }
 
-// A directRecv is a posted buffer. One of to and copied is set.
+// A directRecv is a posted buffer. It is either the caller's, and to is set, or the library's, and copied is set.
 type directRecv struct {
 	local  work.SGE
 	to     Receiver
@@ -35,8 +35,9 @@ type directRecv struct {
 
 var errNoRecvRoom = fault.Explain(uverbs.ErrQueueFull, "no room now: as many receives are posted as RecvDepth allows")
 
-// SubmitRecv posts a buffer, which may be empty, on a connection with DirectRecv. If it returns nil, to is called once. It never
-// waits: it returns an ErrQueueFull if there is no room, and also while a failed connection is being torn down, before its error is known.
+// SubmitRecv posts a buffer, which may be empty, on a connection with DirectRecv. If it returns nil, to is called exactly
+// once. It never waits. It returns ErrQueueFull if the receive queue is full, and also during the teardown of a failed
+// connection, until the connection's error is known.
 func (c *Conn) SubmitRecv(to Receiver, local work.SGE) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -91,7 +92,7 @@ func (c *Conn) receivedDirect(wc *work.Completion) {
 	c.endDirect(r, result)
 }
 
-// postAgain is for a buffer that has got no message. mu is held.
+// postAgain reposts a buffer that was used up by a control message or a refused message. mu is held.
 func (c *Conn) postAgain(r directRecv) {
 	if c.peerEnded {
 		c.fail(ErrPeerClosed) // no message will come for the other buffers, and only teardown gets them back
@@ -104,7 +105,7 @@ func (c *Conn) postAgain(r directRecv) {
 	}
 }
 
-// endDirect hands on the outcome of a receive that is no longer posted. It unlocks mu.
+// endDirect delivers the outcome of a receive that is no longer posted. It unlocks mu.
 func (c *Conn) endDirect(r directRecv, result Result) {
 	c.readable.Broadcast()
 	if r.copied == nil {
@@ -123,7 +124,7 @@ func (c *Conn) endDirect(r directRecv, result Result) {
 	c.mu.Unlock()
 }
 
-// flushDirect fails the receives that are posted, after the end.
+// flushDirect fails the receives that are still posted when the connection has ended.
 func (c *Conn) flushDirect() {
 	for {
 		c.mu.Lock()
@@ -135,7 +136,8 @@ func (c *Conn) flushDirect() {
 	}
 }
 
-// hasUnclaimedCopy reports whether the next message that no call waits for is, or will be, in a buffer of the library's. mu is held.
+// hasUnclaimedCopy reports whether an earlier Recv has left a library buffer behind, so that the next message goes there.
+// mu is held.
 func (c *Conn) hasUnclaimedCopy() bool { return c.inbox.Len()+c.direct.copies > c.direct.takers }
 
 // recvDirect posts p itself if it is registered, and otherwise a buffer at least as large.
@@ -157,7 +159,7 @@ func (c *Conn) recvDirect(ctx context.Context, p []byte) Result {
 	return c.copyOut(p)
 }
 
-// awaitCopy waits for a message in the inbox, and sees to it that a buffer is posted for one. mu is held.
+// awaitCopy waits for a message in the inbox, and posts a library buffer for it if necessary. mu is held.
 func (c *Conn) awaitCopy(ctx context.Context, size int) error {
 	q := &c.direct
 	q.takers++
@@ -179,7 +181,8 @@ func (c *Conn) awaitCopy(ctx context.Context, size int) error {
 	return nil
 }
 
-// postCopy lets go of mu while it gets a buffer, which may have to be registered. It posts none if there is no room by then.
+// postCopy posts a library buffer. It releases mu while it gets the buffer, which may have to be registered. If the
+// receive queue is full by then, it posts nothing.
 func (c *Conn) postCopy(size int) error {
 	q := &c.direct
 	if q.landing == nil {
@@ -199,7 +202,7 @@ func (c *Conn) postCopy(size int) error {
 		buffer.Release()
 	}
 	q.copies--
-	c.readable.Broadcast() // another call may have counted on it
+	c.readable.Broadcast() // another call may have been relying on this buffer
 	return err
 }
 
@@ -222,7 +225,7 @@ type directWait struct {
 	done    bool
 	outcome Result
 	changed reactor.Cond
-	next    *directWait // of the spare ones
+	next    *directWait // in the list of spare directWaits
 }
 
 func (w *directWait) Received(result Result) {
@@ -232,7 +235,8 @@ func (w *directWait) Received(result Result) {
 	w.conn.mu.Unlock()
 }
 
-// awaitDirect posts the caller's memory. If ctx ends while the device has it, so does the connection. It unlocks mu.
+// awaitDirect posts the caller's memory, and waits for a message in it. If ctx ends while the device has that memory, the
+// connection ends too. It unlocks mu.
 func (c *Conn) awaitDirect(ctx context.Context, local work.SGE) Result {
 	defer c.mu.Unlock()
 	w := c.direct.spare

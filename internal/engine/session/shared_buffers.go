@@ -15,7 +15,8 @@ type sharedBuffers struct {
 	pd       *uverbs.PD
 	capacity int // the most that there can be
 
-	// count is how many there are, promised how many the windows of the connections add up to, and held how many have a message for the program.
+	// count is the number of buffers. promised is the sum of the connections' windows. held is the number of buffers with a
+	// message that the program has not released.
 	count, promised, held atomic.Int32
 
 	mu     sync.Mutex // serializes promises
@@ -23,7 +24,7 @@ type sharedBuffers struct {
 	closed bool
 }
 
-// mostGrownBuffers bounds the SRQ of a domain that grows, and so the size of its CQs.
+// mostGrownBuffers limits the shared receive queue of a domain that grows, and thereby the size of the domain's CQs.
 const mostGrownBuffers = 4096
 
 func newSharedBuffers(pd *uverbs.PD, config DomainConfig, maxDepth int) (*sharedBuffers, error) {
@@ -43,14 +44,15 @@ func newSharedBuffers(pd *uverbs.PD, config DomainConfig, maxDepth int) (*shared
 	return b, b.fill(pd, 0)
 }
 
-// promise counts a window, and returns its size: wide while buffers are plenty, and otherwise least.
-// If the buffers cannot grow to back even that, senders whose credits overlap wait for each other's messages to be polled.
+// promise chooses the window of a new connection, and adds buffers for it. It returns wide while buffers are plentiful,
+// and otherwise least. If too few buffers can be added even for least, the windows overcommit the buffers, and a sender
+// may have to wait until other senders' messages have been polled.
 func (b *sharedBuffers) promise(least, wide int) (window int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	before := int(b.promised.Load()) + controlBuffers
 	window = wide
-	// Most of the capacity is left for the least windows of later connections.
+	// Wide windows may use only a quarter of the capacity, so that later connections still get their least window.
 	if before+wide > b.capacity/4 || !b.growTo(before+wide) {
 		window = least
 		b.growTo(before + least)
@@ -61,7 +63,7 @@ func (b *sharedBuffers) promise(least, wide int) (window int) {
 
 func (b *sharedBuffers) withdrawPromise(window int) { b.promised.Add(-int32(window + controlBuffers)) }
 
-// growTo reports whether there are that many buffers now. mu is held.
+// growTo adds buffers until there are at least wanted, and reports whether it succeeded. mu is held.
 func (b *sharedBuffers) growTo(wanted int) bool {
 	system, _ := verbs.Kernel(b.pd.Device())
 	for count := int(b.count.Load()); count < wanted; count = int(b.count.Add(int32(b.perSlab))) {
@@ -72,7 +74,7 @@ func (b *sharedBuffers) growTo(wanted int) bool {
 		if grant == nil {
 			return false
 		}
-		if b.fill(b.pd, count/b.perSlab) != nil { // those that there are will do
+		if b.fill(b.pd, count/b.perSlab) != nil { // make do with the buffers that exist
 			grant.Release()
 			return false
 		}
@@ -94,7 +96,8 @@ func (b *sharedBuffers) takeStray(wc *work.Completion) {
 	}
 }
 
-// close gives the allowance back, and does nothing on nil. The buffers close with the PD.
+// close returns the grants to the process's allowance. The buffers themselves are freed with the PD. It does nothing on a
+// nil pointer.
 func (b *sharedBuffers) close() {
 	if b == nil {
 		return

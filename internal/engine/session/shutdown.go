@@ -17,9 +17,9 @@ type shutdown struct {
 	changed     reactor.Cond
 }
 
-// Shutdown tells the peer that no more messages follow, and waits until it has all
-// that were sent. Everything else still works. If ctx ends first, the connection
-// carries on. A foreign peer is told nothing, but the wait is the same.
+// Shutdown tells the peer that no more messages follow, and waits until the peer has all that were sent. Receives, reads,
+// writes and atomics still work afterwards. If ctx ends first, the connection stays up. A foreign peer is told nothing,
+// but Shutdown still waits.
 func (c *Conn) Shutdown(ctx context.Context) error {
 	s := &c.shutdown
 	c.mu.Lock()
@@ -49,7 +49,7 @@ func (c *Conn) sendEnd() {
 	}
 }
 
-// An endCompleter is a Conn as the Completer of the end of its messages.
+// An endCompleter is a Conn in its role as the Completer of the request that ends its messages.
 type endCompleter Conn
 
 func (c *endCompleter) Complete(_ uint64, err error) {
@@ -90,12 +90,13 @@ func (c *Conn) end(linger context.Context) {
 	<-c.done
 }
 
-// sayGoodbye tells the peer at once, and spares it a failure of the last message that it sent, whose acknowledgement may not have left yet.
+// sayGoodbye tells the peer that this side is closing, and how many messages it has received. Without that count, the
+// peer's last send could fail although it arrived, because the device may not have acknowledged it yet.
 func (c *Conn) sayGoodbye(ctx context.Context, received uint16) {
 	if !c.queue.Status().HasRoom {
 		return
 	}
-	// For a peer without buffers posted ahead, the time of a round trip has to do.
+	// A peer without posted buffers cannot take a control message. An empty write at least gives the acknowledgement a round trip's time to leave.
 	request := work.Send{Op: work.OpWrite}
 	if c.peer.window > 0 {
 		request = c.control(controlBye, received)

@@ -7,8 +7,9 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// StartTransfer is Transfer for a read or a write that waits only for room and buffers. p must not be empty, and is the
-// device's until the ticket's request has ended. After an error the ticket is that of the last piece to go, or 0.
+// StartTransfer starts a read or a write of p, which must not be empty. Unlike Transfer, it waits only for slots and copy
+// buffers. The device may use p until the request with the returned ticket has ended. After an error, the ticket is that
+// of the last piece that was submitted, or 0 if none was.
 func (c *Conn) StartTransfer(ctx context.Context, op work.Op, remote work.Remote, p []byte) (last sendq.Ticket, err error) {
 	if op == work.OpWrite && len(p) <= MaxInline && c.copies.MayInline(p) {
 		return c.queue.Stage(ctx, &work.Send{Op: op, Inline: p, Remote: remote}, nil, 0)

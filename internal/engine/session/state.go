@@ -22,18 +22,18 @@ const (
 	ended    // the connection has its error
 )
 
-// life is what a connection knows of its own course. The connection's lock guards it.
+// life holds a connection's state, and why the connection ended. The connection's lock guards it.
 type life struct {
 	state state
 	link  link  // or nil
 	cause error // why it is draining, if that is known
 	err   error // why it has ended
-	// closed says that the program has called Close, which it does in any state.
+	// closed says that the program has called Close, which it may do in any state.
 	closed bool
 }
 
-// A link tells of the end of a connection: the connection manager's side of it, or the stream over which it was made.
-// When it ends, it calls the connection's linkEnded.
+// A link is the side channel that reports the end of a connection. It is either the connection manager's ID, or the stream
+// over which the connection was made. When a link ends, it calls the connection's linkEnded.
 type link interface {
 	Done() <-chan struct{}
 	Err() error
@@ -51,7 +51,7 @@ func (c *Conn) start(l link, local, remote netip.AddrPort) {
 	}
 }
 
-// follow takes over l, and ends the connection when that ends.
+// follow takes ownership of l, and ends the connection when l ends.
 func (c *Conn) follow(l link) {
 	c.mu.Lock()
 	c.link = l
@@ -64,7 +64,8 @@ func (c *Conn) follow(l link) {
 	}
 }
 
-// linkEnded does nothing before follow, when the handshake has the better error.
+// linkEnded ends the connection. Before follow was called it does nothing, because the handshake then reports a better
+// error.
 func (c *Conn) linkEnded() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -80,7 +81,7 @@ func (c *Conn) Fail(cause error) {
 	c.fail(cause)
 }
 
-// fail starts teardown. A nil cause leaves it to teardown to find one. mu is held.
+// fail starts teardown. If cause is nil, teardown finds out the cause. mu is held.
 func (c *Conn) fail(cause error) {
 	if c.cause == nil {
 		c.cause = cause
@@ -92,7 +93,8 @@ func (c *Conn) fail(cause error) {
 	}
 }
 
-// explain returns the connection's error in place of a pool's, if it is ending. Teardown is short.
+// explain replaces an error from a buffer pool with the connection's error, if the connection is ending. It waits for
+// teardown, which is short.
 func (c *Conn) explain(err error) error {
 	c.mu.Lock()
 	ending := c.state >= draining

@@ -17,7 +17,8 @@ import (
 const (
 	// lingerTime is the longest that Close waits for the peer to acknowledge its goodbye.
 	lingerTime = 250 * time.Millisecond
-	// drainTime is for a device that has stopped flushing; destroying the queue pair frees the buffers anyway.
+	// drainTime limits the wait for a device that does not flush its queue pair. Destroying the queue pair frees the buffers
+	// anyway.
 	drainTime = time.Second
 )
 
@@ -49,7 +50,7 @@ func (c *Conn) tearDown() {
 	c.config.inKernel(func() { suspicion, c.leftovers = c.dismantle() })
 	c.attachment.Detach(func() { err = c.settle(suspicion) })
 
-	level := slog.LevelWarn // but a foreign peer has no other way to close than to disconnect
+	level := slog.LevelWarn // an orderly close is no warning, and for a foreign peer that includes a disconnect
 	if errors.Is(err, uverbs.ErrClosed) || errors.Is(err, ErrPeerClosed) || c.config.Foreign && errors.Is(err, cm.ErrDisconnected) {
 		level = slog.LevelDebug
 	}
@@ -57,14 +58,15 @@ func (c *Conn) tearDown() {
 	close(c.done)
 }
 
-// dismantle closes the link and the queue pair. It returns what those know of why the connection ends, and what could not be closed.
+// dismantle closes the link and the queue pair. suspicion is what those two report as the reason for the connection's end.
+// leftovers is the error from anything that could not be closed.
 func (c *Conn) dismantle() (suspicion, leftovers error) {
 	ctx, cancel := context.WithTimeout(background, drainTime)
 	defer cancel()
 	suspicion = c.qp.Err()
 	suspicion = cmp.Or(suspicion, c.qp.Drain(ctx))
-	// Messages that have arrived are polled before closing the queue pair drops them. Those
-	// of the domain's other connections are too, since one may tell why the peer has closed this one.
+	// Poll the messages that have arrived, because closing the queue pair would drop them. Poll the domain's other connections
+	// too, because a message on one of them may say why the peer has closed this one.
 	for _, shard := range c.domain.shards {
 		shard.poller.Flush()
 	}
@@ -81,12 +83,12 @@ func (c *Conn) dismantle() (suspicion, leftovers error) {
 	return suspicion, errors.Join(leftovers, c.closeQP(), c.freeBuffers())
 }
 
-// settle fixes the connection's error, and ends everything that is pending. It runs as the sink would.
+// settle decides the connection's error, and ends every pending operation with it. It runs under the rules for the sink.
 func (c *Conn) settle(suspicion error) error {
 	c.mu.Lock()
 	err := c.blameLink(cmp.Or(c.cause, suspicion, errClosed))
 	if c.goodbye != nil && !c.closed {
-		err = ErrPeerClosed // whatever failed, it failed for that
+		err = ErrPeerClosed // any other failure followed from the peer's close
 	}
 	if c.remote.IsValid() {
 		err = fmt.Errorf("connection to %s ended: %w", describeAddr(c.remote), err)

@@ -16,10 +16,10 @@ import (
 // maxPiece is the most that one request of a split transfer moves.
 const maxPiece = provider.MaxMessage / 2
 
-// pieceLimits are the most that one request moves.
+// pieceLimits are the largest numbers of bytes that one request may move.
 type pieceLimits struct {
 	maxPiece int
-	maxRead  func() int // or nil, if that is maxPiece
+	maxRead  func() int // nil if reads have the limit maxPiece too
 }
 
 func (c *Conn) findPieceLimits() error {
@@ -29,7 +29,7 @@ func (c *Conn) findPieceLimits() error {
 	c.maxPiece = int(min(max(port.MaxMessage, 1<<20), maxPiece))
 	if advised := verbs.Caps(device).MaxRead; advised != nil {
 		c.maxRead = sync.OnceValue(func() int {
-			attr, _ := c.qp.Query() // the read reports a queue pair that is closed
+			attr, _ := c.qp.Query() // if the queue pair is closed, the read itself reports that
 			return advised(max(attr.MTU, leastMTU))
 		})
 	}
@@ -54,7 +54,7 @@ func errBeyondRemote(size uint64, remote work.Remote) error {
 // remote. op is OpRead, OpWrite or OpWriteImm; the last piece carries the immediate.
 func (c *Conn) Transfer(ctx context.Context, op work.Op, remote work.Remote, p []byte, imm uint32) error {
 	var (
-		r      work.Send // filled in place, since a literal would be copied
+		r      work.Send // its fields are assigned one by one, because a composite literal would be copied
 		local  [1]work.SGE
 		buffer *bufpool.Buffer
 		mode   sendq.Mode
@@ -77,6 +77,7 @@ func (c *Conn) Transfer(ctx context.Context, op work.Op, remote work.Remote, p [
 		if len(p) > c.copies.Largest() || r.Op == work.OpWriteImm {
 			return c.transferInPieces(ctx, &transfer{op: r.Op, imm: r.Imm, remote: r.Remote, size: len(p)}, p)
 		}
+		// This is Account.Bounce written out, because the call and its Mapping are measurable in the cost of a small transfer.
 		err := c.copies.CheckCopyable(p)
 		if err == nil {
 			buffer, err = c.copies.Get(ctx, len(p))
@@ -103,7 +104,7 @@ func (c *Conn) Transfer(ctx context.Context, op work.Op, remote work.Remote, p [
 
 // TransferSGE is Transfer for registered memory that need not be a slice.
 func (c *Conn) TransferSGE(ctx context.Context, op work.Op, remote work.Remote, local work.SGE) error {
-	if uint64(local.Len) <= uint64(c.MaxRequest(op)) || local.Len > provider.MaxMessage { // the queue explains a range that is no range
+	if uint64(local.Len) <= uint64(c.MaxRequest(op)) || local.Len > provider.MaxMessage { // the queue gives the error for an invalid SGE
 		return c.do(ctx, &work.Send{Op: op, Local: []work.SGE{local}, Remote: remote})
 	}
 	if uint64(local.Len) > remote.Len {
@@ -112,15 +113,15 @@ func (c *Conn) TransferSGE(ctx context.Context, op work.Op, remote work.Remote, 
 	return c.transferInPieces(ctx, &transfer{op: op, remote: remote, registered: local, size: int(local.Len)}, nil)
 }
 
-// piecesInFlight lets copying overlap with a wire that holds four copy pieces.
+// piecesInFlight lets the CPU copy four pieces while another four are on the wire.
 const piecesInFlight = 8
 
-// A transfer is the progress of one that takes several requests.
+// A transfer holds the progress of a read or a write that takes several requests.
 type transfer struct {
 	op         work.Op
 	imm        uint32
 	remote     work.Remote
-	registered work.SGE // unless its functions are given a slice
+	registered work.SGE // the local memory, if the transfer's methods are given no slice
 	size       int
 
 	offset       int
@@ -161,8 +162,8 @@ func (c *Conn) transferInPieces(ctx context.Context, t *transfer, p []byte) (err
 	return nil
 }
 
-// beginPiece posts as much as one request can move. It posts nothing if that needs a buffer for which it cannot wait:
-// to wait while holding one could deadlock.
+// beginPiece posts the next piece, which is as much as one request can move. If the piece needs a copy buffer while the
+// transfer holds others, beginPiece does not wait for one, because that could deadlock. It then posts nothing.
 func (c *Conn) beginPiece(ctx context.Context, t *transfer, p []byte) (begun bool, err error) {
 	size := min(t.size-t.offset, c.MaxRequest(t.op))
 	m := bufpool.Mapping{SGE: work.SGE{Addr: t.registered.Addr + uint64(t.offset), Len: uint32(size), Key: t.registered.Key}}
@@ -197,7 +198,7 @@ func (c *Conn) beginPiece(ctx context.Context, t *transfer, p []byte) (begun boo
 	return true, nil
 }
 
-// awaitPiece waits for the oldest piece, which stays if ctx ends first.
+// awaitPiece waits for the oldest piece. If ctx ends first, that piece remains pending.
 func (c *Conn) awaitPiece(ctx context.Context, t *transfer, p []byte) (err error) {
 	piece := &t.pieces[t.ended%piecesInFlight]
 	piece.pending, err = c.queue.Wait(ctx, piece.pending)
@@ -208,7 +209,8 @@ func (c *Conn) awaitPiece(ctx context.Context, t *transfer, p []byte) (err error
 	return piece.end(piece.target(p), err)
 }
 
-// unwind ends the pieces that are left after an error. The newest goes first, so that none is posted after an earlier one was taken back.
+// unwind ends the pieces that are pending after an error. It starts with the newest, so that no piece is posted after an
+// earlier one was withdrawn.
 func (c *Conn) unwind(ctx context.Context, t *transfer, p []byte, cause error) error {
 	// If only the wait was cut short, the pieces may yet turn out to have succeeded.
 	cutShort := ctx.Err() != nil && errors.Is(cause, ctx.Err())

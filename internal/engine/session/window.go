@@ -8,22 +8,23 @@ import (
 )
 
 const (
-	// windowBytes keeps a link of 400 Gb/s with a round trip of 5 µs busy. That holds 250 kB, credits
-	// go back half a window at a time, and as much again is left for the receiver to be working on.
+	// windowBytes is enough to keep a link of 400 Gb/s with a round trip of 5 µs busy. Such a link holds 250 kB. That doubles
+	// because credits return half a window at a time, and doubles again for the messages that the receiver is working on.
 	windowBytes = 1 << 20
-	// widestWindow is a default send queue's worth of messages.
+	// widestWindow is as many messages as a default send queue holds.
 	widestWindow = DefaultSendDepth
 )
 
-// A windowShare is what a connection's window takes of the memory that others could use. Its methods work on nil.
+// A windowShare is the memory that is reserved for a connection's window. Its methods accept a nil pointer.
 type windowShare struct {
-	grant  *bufpool.Grant // for buffers of its own
-	shared *sharedBuffers // or else
+	grant  *bufpool.Grant // if the connection has its own buffers
+	shared *sharedBuffers // if it uses the domain's buffers
 	window int
 	once   sync.Once
 }
 
-// sizeWindow sets a default RecvDepth to what fills a fast link, if the memory for that can be had. It must come before a hello is sent.
+// sizeWindow raises a default RecvDepth to what a fast link needs, if the memory for that can be reserved. It must be
+// called before the hello is sent.
 func (c *Config) sizeWindow() *windowShare {
 	if c.windowSized || c.Foreign || c.DirectRecv {
 		return nil
@@ -61,7 +62,7 @@ func (s *windowShare) release() {
 	})
 }
 
-// takeWindowShare gives the connection a share that was made before it.
+// takeWindowShare gives the connection a share that was reserved before the connection existed.
 func (c *Conn) takeWindowShare(share *windowShare) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
