@@ -1,10 +1,11 @@
-// Package link adds and deletes Soft-RoCE (rxe) devices, as `rdma link add` and
-// `rdma link delete` do. An rxe device gives RDMA to any network interface.
+// Package link adds and deletes Soft-RoCE (rxe) devices, as `rdma link add` and `rdma link delete` do. Soft-RoCE is
+// Linux's implementation of RDMA in software, and gives an RDMA device to an ordinary network interface. Choose
+// this package to get a real kernel device on a machine without an RDMA card. For tests that need neither Linux nor
+// privileges, use package rdmatest.
 //
-// Both operations need Linux and CAP_NET_ADMIN. Errors wrap their cause for
-// [errors.Is]: [fs.ErrPermission], [fs.ErrExist], [fs.ErrNotExist],
-// [fs.ErrInvalid], [syscall.EBUSY], or [errors.ErrUnsupported] on other systems
-// and on kernels without the driver.
+// Both operations need Linux and CAP_NET_ADMIN. Under [errors.Is], their errors match [fs.ErrPermission],
+// [fs.ErrExist], [fs.ErrNotExist], [fs.ErrInvalid] or [syscall.EBUSY]. On other systems, and on kernels without the
+// driver, they match [errors.ErrUnsupported].
 package link
 
 import (
@@ -15,14 +16,14 @@ import (
 	"unicode/utf8"
 
 	"github.com/pureverbs/pureverbs/abi"
+	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// Add creates an rxe device called name on the network interface netdev. The
-// device lasts until it is deleted, the interface goes or the machine restarts.
+// Add creates an rxe device called name on the network interface netdev. The device lasts until it is deleted, the
+// interface is removed, or the machine restarts.
 //
-// An interface can have one rxe device, and must not be a VLAN. It should be
-// in the initial network namespace, where Linux 6.12 and earlier route all rxe
-// traffic.
+// An interface can have only one rxe device, and must not be a VLAN. It should be in the initial network namespace,
+// because Linux 6.12 and earlier route all rxe traffic there.
 func Add(name, netdev string) error {
 	err := checkName(name)
 	if err == nil {
@@ -34,13 +35,12 @@ func Add(name, netdev string) error {
 	return nil
 }
 
-// Delete removes the rxe device called name. It touches no other kind of device.
+// Delete removes the rxe device called name. It refuses any other kind of device.
 //
-// Linux 6.12 holds a deletion, deaf even to SIGKILL, until every process has
-// closed the device, and tells those processes nothing. So Delete refuses a
-// device that is in use, with an error that wraps [syscall.EBUSY] and names the
-// processes. It blocks only if one is opening the device at that very moment,
-// or holds its file without a verbs context.
+// Linux 6.12 blocks a deletion until every process has closed the device. Not even SIGKILL ends that wait, and the
+// kernel does not tell those processes. So Delete refuses a device that is in use, with an error that matches
+// [syscall.EBUSY] and names the processes. It blocks only if a process is opening the device at that very moment,
+// or has the device's file open without a verbs context.
 func Delete(name string) error {
 	if err := remove(name); err != nil {
 		return fmt.Errorf("delete rxe device %q: %w", name, err)
@@ -54,25 +54,11 @@ func checkName(name string) error {
 	unfit := func(r rune) bool { return r == '/' || r == '%' || r == ' ' || !unicode.IsPrint(r) }
 	switch {
 	case name == "" || name == "." || name == "..":
-		return explain(fs.ErrInvalid, "that is not a device name: choose one such as rxe0")
+		return fault.Explain(fs.ErrInvalid, "that is not a device name: choose one such as rxe0")
 	case len(name) >= abi.DeviceNameMax:
-		return explain(fs.ErrInvalid, "the name has %d bytes: shorten it to %d", len(name), abi.DeviceNameMax-1)
+		return fault.Explain(fs.ErrInvalid, "the name has %d bytes: shorten it to %d", len(name), abi.DeviceNameMax-1)
 	case strings.ContainsFunc(name, unfit) || !utf8.ValidString(name):
-		return explain(fs.ErrInvalid, "a name cannot hold '/', '%%', spaces or unprintable characters: choose one such as rxe0")
+		return fault.Explain(fs.ErrInvalid, "a name cannot hold '/', '%%', spaces or unprintable characters: choose one such as rxe0")
 	}
 	return nil
 }
-
-// explainedError replaces the text of its cause, because the kernel's errnos
-// mislead here: a name in use is "too many open files in system".
-type explainedError struct {
-	text  string
-	cause error
-}
-
-func explain(cause error, format string, args ...any) error {
-	return &explainedError{fmt.Sprintf(format, args...), cause}
-}
-
-func (e *explainedError) Error() string { return e.text }
-func (e *explainedError) Unwrap() error { return e.cause }

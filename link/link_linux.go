@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pureverbs/pureverbs/abi"
+	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
 func add(name, netdev string) error {
@@ -22,19 +23,20 @@ func add(name, netdev string) error {
 		return err
 	}
 	if nic.Type() == "vlan" {
-		return explain(fs.ErrInvalid, "rxe cannot sit on a VLAN: add the device on the VLAN's parent interface, and it will have the VLAN's addresses too")
+		return fault.Explain(fs.ErrInvalid, "rxe cannot sit on a VLAN: add the device on the VLAN's parent interface, and it will have the VLAN's addresses too")
 	}
 	return explainAdd(netlink.RdmaLinkAdd(name, "rxe", nic.Attrs().Name))
 }
 
+// explainAdd replaces the texts of the kernel's errnos, which mislead here: a name in use is "too many open files in system".
 func explainAdd(err error) error {
 	switch {
 	case errors.Is(err, unix.ENFILE):
-		return explain(errors.Join(err, fs.ErrExist), "an RDMA device has that name already: choose another, or delete that device")
+		return fault.Explain(errors.Join(err, fs.ErrExist), "an RDMA device has that name already: choose another, or delete that device")
 	case errors.Is(err, unix.EEXIST):
-		return explain(err, "the interface has an rxe device already, and can have only one: use that device (`rdma link` shows it), or delete it first")
+		return fault.Explain(err, "the interface has an rxe device already, and can have only one: use that device (`rdma link` shows it), or delete it first")
 	case errors.Is(err, unix.ENODEV):
-		return explain(errors.Join(err, fs.ErrNotExist), "the interface has just gone: bring it back and try again")
+		return fault.Explain(errors.Join(err, fs.ErrNotExist), "the interface has just gone: bring it back and try again")
 	case errors.Is(err, unix.EINVAL):
 		// Both names are known to be good, which leaves the link type.
 		return noDriver(err)
@@ -46,7 +48,7 @@ func explainAdd(err error) error {
 func explainNetlink(err error) error {
 	switch {
 	case errors.Is(err, fs.ErrPermission):
-		return explain(err, "permission denied: run as root, or with CAP_NET_ADMIN")
+		return fault.Explain(err, "permission denied: run as root, or with CAP_NET_ADMIN")
 	case errors.Is(err, unix.EPROTONOSUPPORT):
 		return noDriver(err)
 	}
@@ -54,7 +56,7 @@ func explainNetlink(err error) error {
 }
 
 func noDriver(err error) error {
-	return explain(errors.Join(err, errors.ErrUnsupported), "the kernel has no Soft-RoCE driver loaded: run `modprobe rdma_rxe` on the host; "+
+	return fault.Explain(errors.Join(err, errors.ErrUnsupported), "the kernel has no Soft-RoCE driver loaded: run `modprobe rdma_rxe` on the host; "+
 		"if that fails, install the kernel's extra modules or boot one with CONFIG_RDMA_RXE")
 }
 
@@ -76,7 +78,7 @@ func findInterface(name string) (netlink.Link, error) {
 	for i, nic := range all {
 		names[i] = nic.Name
 	}
-	return nil, explain(errors.Join(unix.ENODEV, fs.ErrNotExist), "no such network interface: this network namespace has %s", listNames(names))
+	return nil, fault.Explain(errors.Join(unix.ENODEV, fs.ErrNotExist), "no such network interface: this network namespace has %s", listNames(names))
 }
 
 func remove(name string) error {
@@ -97,7 +99,7 @@ func remove(name string) error {
 	// By index, so that the device deleted is the one checked.
 	_, err = request(abi.NLDevCmdDelLink, unix.NLM_F_ACK, index)
 	if errors.Is(err, unix.EINVAL) {
-		return explain(errors.Join(err, fs.ErrNotExist), "something else has just deleted it")
+		return fault.Explain(errors.Join(err, fs.ErrNotExist), "something else has just deleted it")
 	}
 	return explainNetlink(err)
 }
@@ -115,13 +117,13 @@ func findDevice(name string) (index uint32, err error) {
 		}
 		names = append(names, d.Attrs.Name)
 	}
-	return 0, explain(errors.Join(unix.ENODEV, fs.ErrNotExist), "no such RDMA device: this machine has %s", listNames(names))
+	return 0, fault.Explain(errors.Join(unix.ENODEV, fs.ErrNotExist), "no such RDMA device: this machine has %s", listNames(names))
 }
 
 // checkDriver is needed because the kernel deletes soft iWARP devices too.
 func checkDriver(id uint32) error {
 	if id != abi.DriverRxe {
-		return explain(fs.ErrInvalid, "it is not an rxe device: remove it through its own driver, or with `rdma link delete`")
+		return fault.Explain(fs.ErrInvalid, "it is not an rxe device: remove it through its own driver, or with `rdma link delete`")
 	}
 	return nil
 }
@@ -139,7 +141,7 @@ func checkUnused(index uint32) error {
 	if pids, err := holders(index); err == nil && len(pids) > 0 {
 		who = "PID " + strings.Join(pids, ", ")
 	}
-	return explain(unix.EBUSY, "it is held open by %s, and the kernel blocks a deletion for as long as that lasts: close it there first", who)
+	return fault.Explain(unix.EBUSY, "it is held open by %s, and the kernel blocks a deletion for as long as that lasts: close it there first", who)
 }
 
 // listNames stays short on a host with thousands of interfaces.

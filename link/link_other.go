@@ -5,9 +5,11 @@ package link
 import (
 	"errors"
 	"runtime"
+
+	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-var errNotLinux = explain(errors.ErrUnsupported,
+var errNotLinux = fault.Explain(errors.ErrUnsupported,
 	"Soft-RoCE is a Linux driver and this is %s: use Linux, or the in-process devices of package rdmatest", runtime.GOOS)
 
 func add(_, _ string) error { return errNotLinux }
