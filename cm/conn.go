@@ -28,8 +28,8 @@ const (
 	established
 )
 
-// A Conn is one end of a connection, from Resolve or Next. It carries no data: that
-// is the job of the queue pair given to Connect or Accept. Close it when done.
+// A Conn is one end of a connection, as [Resolve] or [Listener.Next] returns it. It carries no data: that is the
+// job of the queue pair that is given to Connect or Accept. A Conn must be closed.
 type Conn struct {
 	// These are set before the user gets the Conn. Connect may change the path and the local port, under mu.
 	route         kernel.CMRoute
@@ -98,8 +98,8 @@ func (c *Conn) source() kernel.SockAddr {
 	return local
 }
 
-// DeviceName returns the present name of the connection's device, for uverbs.Open.
-// For a device that has been removed, it returns an earlier one.
+// DeviceName returns the present name of the connection's device, which uverbs.Open takes. If the device has been
+// removed, it returns a name that the device had earlier.
 func (c *Conn) DeviceName() string {
 	if name, err := c.seat.channel.system.CurrentName(c.device); err == nil {
 		return name
@@ -110,7 +110,8 @@ func (c *Conn) DeviceName() string {
 // Port returns the number of the device's port that the connection uses.
 func (c *Conn) Port() int { return c.route.Port }
 
-// LocalAddr returns this side's address. A port that the kernel picked can change during Connect.
+// LocalAddr returns this side's address. If the kernel picked the port number, that number can change during
+// Connect.
 func (c *Conn) LocalAddr() netip.AddrPort {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -120,23 +121,28 @@ func (c *Conn) LocalAddr() netip.AddrPort {
 // RemoteAddr returns the peer's address.
 func (c *Conn) RemoteAddr() netip.AddrPort { return c.remote }
 
-// PeerData returns the Params.UserData of the peer's Connect, or after Connect that of
-// its Accept. It is padded with zeros to MaxConnectData or MaxAcceptData bytes,
-// because the protocol does not carry a length.
+// PeerData returns the peer's Params.UserData. A server has it as soon as Next returns, and a client once Connect
+// has returned. The protocol does not carry a length, so the data is padded with zeros to [MaxConnectData] or
+// [MaxAcceptData] bytes.
 func (c *Conn) PeerData() []byte {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return bytes.Clone(c.peer.data)
 }
 
-// Done returns a channel that is closed when the connection has ended or could not
-// be made. By then its queue pair is in the error state. A peer that vanishes
-// with its machine or link sends no notice; only a request to it finds that out.
+// Done returns a channel that is closed when the connection has ended, or could not be made. By then a connected
+// queue pair is in the error state. If the peer's machine or link dies, no notice comes: only a request to that
+// peer finds it out.
 func (c *Conn) Done() <-chan struct{} { return c.done }
 
-// Err returns nil until Done is closed, and then the reason. It matches
-// ErrDisconnected, uverbs.ErrDeviceLost, syscall.ENETRESET if either address
-// moved to another link, uverbs.ErrClosed, or the error of Connect or Accept.
+// Err returns nil until Done is closed, and then the reason, which matches one of these:
+//
+//   - [ErrDisconnected], if one side disconnected or the peer's process ended;
+//   - [uverbs.ErrDeviceLost], if the device was removed;
+//   - syscall.ENETRESET, if the local address moved to another link, as when a bond fails over, or if the kernel
+//     saw the MAC address of a dialed peer change. A listener carries on after such a move, on the same device;
+//   - [uverbs.ErrClosed], after Close;
+//   - the error of Connect or Accept.
 func (c *Conn) Err() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -146,9 +152,9 @@ func (c *Conn) Err() error {
 	return fmt.Errorf("connection with %v: %w", c.remote, c.cause)
 }
 
-// Disconnect tells the peer that the connection is over, and moves the queue pair
-// to the error state. It does not wait. The kernel repeats the message until the
-// peer answers or Close is called. On a connection that has ended it does nothing.
+// Disconnect tells the peer that the connection is over, and moves the queue pair to the error state. It waits
+// neither for the peer nor for pending sends, so poll their completions first. The kernel repeats its message until
+// the peer answers or Close is called. On a connection that has ended, Disconnect does nothing.
 func (c *Conn) Disconnect() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -165,8 +171,9 @@ func (c *Conn) Disconnect() error {
 	return nil
 }
 
-// Close disconnects, rejects or abandons the connection, whichever fits, and wakes
-// all who wait on it. It moves a connected queue pair to the error state, but never closes it.
+// Close disconnects an established connection, rejects a request that has not been answered, or abandons a Connect.
+// It wakes every call that waits on the Conn. It moves a connected queue pair to the error state without waiting
+// for its sends, but never closes the queue pair. Unlike Disconnect, Close sends its message to the peer only once.
 func (c *Conn) Close() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()

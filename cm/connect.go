@@ -12,12 +12,12 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// Connect asks the listener for a connection, and takes qp to StateReadyToSend. qp
-// must be an RC queue pair in StateInit on the device that DeviceName names. Post
-// its receives first, for the peer may send at once.
+// Connect asks the listener for a connection, and takes qp to uverbs.StateReadyToSend, on the port and with the
+// source GID that the kernel chose. qp must be an RC queue pair in uverbs.StateInit, on the device that DeviceName
+// names. Post its receives first, because the peer may send at once.
 //
-// A refused argument changes nothing. Any other failure ends the Conn, and leaves
-// qp in StateInit if no listener had accepted, and otherwise in StateError.
+// If Connect refuses an argument, nothing has changed. Any other failure ends the Conn. It leaves qp in StateInit
+// if no listener had accepted, and otherwise in StateError.
 func (c *Conn) Connect(ctx context.Context, qp *uverbs.QP, params Params) error {
 	s, err := c.begin(ctx, resolved, connecting, qp, &params)
 	if err == nil {
@@ -29,13 +29,15 @@ func (c *Conn) Connect(ctx context.Context, qp *uverbs.QP, params Params) error 
 	return nil
 }
 
-// Accept grants a request from Next, takes qp to StateReadyToSend, and waits until
-// the peer is ready too. qp is as for Connect. If the peer has given up, the error
-// matches syscall.ECONNABORTED. If it asks for a larger MTU than this side has, the error
-// matches syscall.EMSGSIZE and qp is untouched; a peer that uses this package then
-// asks again with the smaller one, so go back to Next.
+// Accept grants a request that [Listener.Next] has returned, takes qp to uverbs.StateReadyToSend, and waits until
+// the peer is ready too. qp must meet the same conditions as for [Conn.Connect].
 //
-// A refused argument changes nothing. Any other failure ends the Conn, and may leave qp in StateError.
+// If the peer has given up, the error matches syscall.ECONNABORTED. If the peer asks for a larger MTU than this
+// side has, the error matches syscall.EMSGSIZE, and qp is untouched. A peer that uses this package then asks again
+// with the smaller MTU, so go back to Next.
+//
+// If Accept refuses an argument, nothing has changed. Any other failure ends the Conn, and may leave qp in
+// StateError.
 func (c *Conn) Accept(ctx context.Context, qp *uverbs.QP, params Params) error {
 	s, err := c.begin(ctx, requested, accepting, qp, &params)
 	if err == nil {
@@ -47,8 +49,8 @@ func (c *Conn) Accept(ctx context.Context, qp *uverbs.QP, params Params) error {
 	return nil
 }
 
-// Reject refuses a request from Next, and closes the Conn. The peer gets a
-// RejectError with data, which has at most MaxRejectData bytes.
+// Reject refuses a request that [Listener.Next] has returned, and closes the Conn. The peer gets a [RejectError]
+// that holds data, which may have up to [MaxRejectData] bytes.
 func (c *Conn) Reject(data []byte) error {
 	err := c.command(func(id kernel.CMID) error {
 		if err := cmp.Or(c.expect(requested), checkData(data, MaxRejectData)); err != nil {

@@ -20,17 +20,17 @@ import (
 // ErrDisconnected means that one of the two sides ended an established connection.
 var ErrDisconnected = tally.NewError("disconnected", "disconnected")
 
-// A RejectError is a listener's refusal. It matches uverbs.ErrRejected. Where
-// nobody listens, the error matches syscall.ECONNREFUSED instead.
+// A RejectError says that a listener refused the connection. It matches [uverbs.ErrRejected]. If nothing listens on
+// the port, Connect returns an error that matches syscall.ECONNREFUSED instead.
 type RejectError struct {
 	_ struct{}
 
-	// Data is what the listener passed to Reject, padded with zeros to MaxRejectData bytes.
-	// Where this package rejects by itself, Data holds its reason, which Error shows.
+	// Data is what the listener passed to Reject, padded with zeros to MaxRejectData bytes. If this package
+	// rejected the request by itself, Data holds its reason, which Error shows.
 	Data []byte
 }
 
-// Error shows the data, quoted and without its padding.
+// Error returns a message that quotes Data without its padding.
 func (e *RejectError) Error() string {
 	if reason, ours := handshake.ParseRejection(e.Data); ours {
 		return fmt.Sprintf("%v by the listener: %q", uverbs.ErrRejected, reason)

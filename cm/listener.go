@@ -18,7 +18,7 @@ import (
 
 const defaultBacklog = 4096
 
-// A Listener receives requests for connections. Its port is apart from TCP's and UDP's.
+// A Listener receives requests for connections. Its port number is separate from those of TCP and UDP.
 type Listener struct {
 	addr    netip.AddrPort
 	device  *kernel.Device // to which it is confined, or nil
@@ -34,12 +34,15 @@ type Listener struct {
 	stopWatch context.CancelFunc
 }
 
-// Listen listens on addr, which is "host:port". With no host, or "[::]", it listens
-// on every IPv4 and IPv6 address, and with "0.0.0.0" on every IPv4 address. For
-// port 0 the kernel picks one, which Addr reports. The host's own name counts as no
-// host if it has only a loopback address here, as on Debian.
+// Listen listens on addr, which is "host:port". For port 0 the kernel picks a port, which [Listener.Addr] reports.
 //
-// With a Config.Device, requests that arrive through any other are rejected.
+// With no host, or with "[::]", Listen takes every IPv4 and IPv6 address, and with "0.0.0.0" every IPv4 address.
+// For a name it takes the first address that has RDMA. The machine's own name stands for every address if it
+// resolves only to a loopback address, as it does on Debian. "localhost" is refused, because RDMA has no loopback
+// interface.
+//
+// If the machine also has an iWARP device, a listener on every address needs the TCP port of the same number. If
+// that port is taken, the listener serves only the addresses that the other devices have when it starts.
 func Listen(addr string, config Config) (*Listener, error) {
 	l, err := listen(addr, &config)
 	if err != nil {
@@ -90,13 +93,13 @@ func listenOne(addr netip.Addr, port uint16, config *Config) (*Listener, error) 
 	return l, nil
 }
 
-// Addr returns the address and port that the listener has.
+// Addr returns the address and port on which the listener listens.
 func (l *Listener) Addr() netip.AddrPort { return l.addr }
 
-// Next waits for the next request, to be answered with Accept, Reject or Close. The
-// peer waits about a minute for that. Until Accept, the kernel does not say if it gives up.
+// Next waits for the next request, which the program must answer with Accept, Reject or Close. The peer waits about
+// a minute for that answer. If it gives up earlier, the kernel does not say so until Accept.
 //
-// An error is ctx's, or else final: the listener is closed, or has lost its device.
+// Any error but that of ctx is final: the listener is closed, or has lost its device.
 func (l *Listener) Next(ctx context.Context) (*Conn, error) {
 	for {
 		c, err := l.pop(ctx)
@@ -190,8 +193,8 @@ func (l *Listener) queue(ch *channel, event *abi.UCMEventResp) {
 	l.signal()
 }
 
-// Close stops listening, rejects the requests that Next has not returned, and wakes
-// its callers. Connections that it has returned live on.
+// Close stops listening, rejects the requests that Next has not returned, and wakes the callers of Next. The
+// connections that Next has returned are not affected.
 func (l *Listener) Close() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()

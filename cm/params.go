@@ -10,7 +10,7 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// The most bytes of private data that go with a Connect (56), an Accept (196) and a Reject (148).
+// The most bytes of a program's own data that can go with a Connect (56), an Accept (196) and a Reject (148).
 const (
 	MaxConnectData = kernel.ConnectDataSize
 	MaxAcceptData  = kernel.AcceptDataSize
@@ -21,13 +21,21 @@ const (
 type Params struct {
 	_ struct{}
 
-	// UserData is for the peer's PeerData: at most MaxConnectData or MaxAcceptData bytes.
+	// UserData is given to the peer, which reads it with PeerData. It may have MaxConnectData bytes for Connect,
+	// and MaxAcceptData for Accept. The peer gets it padded with zeros to that size, so encode a length if you need
+	// one.
 	UserData []byte
-	// QP holds for this side's queue pair, whatever the peer or the kernel suggests, except
-	// that the lower of the two sides' MTU and MaxReads wins. MaxReads counts each way, and is
-	// 16 by default, or the device's limit. Zero fields of Path are the kernel's choice, and for
-	// Accept that is the TrafficClass, ServiceLevel and FlowLabel of the peer's Connect. On RoCE
-	// a TrafficClass selects the ServiceLevel, unless that is set too, by the interface's priority map.
+	// QP holds the settings of this side's queue pair. They apply whatever the peer or the kernel suggests, except
+	// that the lower of the two sides' values wins for MTU and for MaxReads. MaxReads applies in both directions,
+	// and by default is 16, or the device's limit if that is lower. On hardware, the default AckTimeout is no
+	// shorter than the kernel's choice.
+	//
+	// The kernel chooses the fields of Path that are zero. For Accept it takes the TrafficClass, ServiceLevel and
+	// FlowLabel of the peer's Connect. On RoCE, a TrafficClass also selects the ServiceLevel through the
+	// interface's priority map, unless that is set too.
+	//
+	// A librdmacm peer takes its retry counts from the handshake: a server gets this side's Retries, and either
+	// side gets unlimited RNR retries. Its own RNR delay is 655 ms.
 	QP uverbs.ConnectConfig
 }
 

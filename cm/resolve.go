@@ -15,12 +15,12 @@ import (
 // resolveTimeout is how long the kernel asks for the neighbour, and then for the path.
 const resolveTimeout = 5 * time.Second
 
-// Resolve finds the device and the route that lead to addr, which is "host:port".
-// The host is a name, or an IPv4 or IPv6 address, with a zone if it is link-local.
-// The addresses of a name are tried in turn. RDMA has no loopback interface, so
-// "localhost" and the empty host stand for an address of a local device.
+// Resolve finds the local device and the route that lead to addr, which is "host:port". The peer's program learns
+// nothing until [Conn.Connect].
 //
-// The peer's program hears nothing until Connect.
+// The host is a name or an IP address, and the port must not be 0. Resolve tries the addresses of a name in turn.
+// RDMA has no loopback interface, so "localhost", the empty host and the wildcard addresses stand for an address of
+// a local device.
 func Resolve(ctx context.Context, addr string, config Config) (*Conn, error) {
 	c, err := resolve(ctx, addr, &config)
 	if err != nil {

@@ -1,18 +1,3 @@
-// Package rdmatest provides RDMA devices that live inside the process, for
-// testing programs on any system, with no hardware, kernel module or privilege.
-//
-// A device behaves as Linux 6.12's Soft-RoCE does, and is driven by the same
-// code. Keys, bounds, rights and queue limits are all checked. Its rings and
-// transfers are ordinary Go memory, which the race detector watches. Every
-// Config that has a Device takes one of these. A fabric that is made inside a
-// testing/synctest bubble times its retries by the bubble's clock.
-//
-// Unlike a real device, one of these has usually completed a request when the
-// post returns, and has an MTU of 4096. Code that relies on either passes here
-// and fails there, so wait for completions, and ask the port for its MTU.
-//
-// [Fabric.NewDCDevice] adds the DC transport of a ConnectX to such a device, and
-// [Fabric.NewEFA] makes one that is as unordered as an AWS EFA.
 package rdmatest
 
 import (
@@ -27,12 +12,12 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A Fabric is a network of devices, each on a machine of its own. Its methods
-// are safe for concurrent use.
+// A Fabric is a network of simulated devices, each of which is on a simulated machine of its own. Its methods are
+// safe for concurrent use.
 //
-// The zero value is an empty fabric for use outside tests; call Close when done.
-// Where a fabric from NewFabric fails its test, because an address is invalid,
-// taken or unknown, such a fabric panics.
+// In a test, use [NewFabric]. Elsewhere, the zero value is an empty fabric, which the program must close. A method
+// that is given an invalid, taken or unknown address fails the test of a fabric from NewFabric, and panics on any
+// other fabric.
 type Fabric struct {
 	test    testing.TB // or nil
 	network sim.Fabric
@@ -52,34 +37,37 @@ func NewFabric(t testing.TB) *Fabric {
 	return f
 }
 
-// NewDevice adds a device with the given IPv4 or IPv6 address, and opens it.
-// The device also has a link-local address.
+// NewDevice adds a device with the given IPv4 or IPv6 address to the fabric, and opens it. The device also gets a
+// link-local address.
 func (f *Fabric) NewDevice(addr netip.Addr) *uverbs.Device { return f.open(f.network.NewDevice(addr)) }
 
-// NewDCDevice is NewDevice for a device that also has uverbs.DCI and uverbs.DCT. A request with a
-// wrong key fails with work.StatusRemoteAccess, and one to a target that does not exist times out.
+// NewDCDevice is like [Fabric.NewDevice], but the device also has the transports [uverbs.DCI] and [uverbs.DCT]. A
+// request with a wrong DC key fails with work.StatusRemoteAccess, and a request to a target that does not exist
+// times out.
 func (f *Fabric) NewDCDevice(addr netip.Addr) *uverbs.Device {
 	return f.open(f.network.NewDCDevice(addr))
 }
 
-// EFAConfig says what an EFA lacks. The zero value is a recent one.
+// EFAConfig says which features a simulated EFA lacks. The zero value gives a recent device, which has them all.
 type EFAConfig struct {
 	_ struct{}
 
-	NoWrites     bool // as on p4d and c7gn instances
-	NoReads      bool // as on the oldest ones; it implies NoWrites
-	NoInterrupts bool // as with the oldest firmware
-	// Seed varies the order of the device's work. That also depends on the Go scheduler, so it does not repeat exactly.
+	NoWrites     bool // the device cannot write, as on p4d and c7gn instances
+	NoReads      bool // the device can neither read nor write, as on the oldest instances
+	NoInterrupts bool // the device's CQs raise no events, as with the oldest firmware
+	// Seed varies the order in which the device works. That order also depends on the Go scheduler, so the same
+	// seed does not repeat a run exactly.
 	Seed uint64
 }
 
-// NewEFA adds a device that behaves as an AWS Elastic Fabric Adapter does, and is driven by
-// the same code. It has uverbs.SRD and uverbs.UD, an EFA's limits, and no connection manager.
-// It reaches only other EFAs, by its one GID, which is link-local; addr names it to Partition and Heal.
+// NewEFA adds a device that behaves as an AWS Elastic Fabric Adapter does, and opens it with the library's real efa
+// provider. The device has the transports [uverbs.SRD] and [uverbs.UD], an EFA's limits, and no connection manager.
+// It reaches only other EFAs, through its one GID, which is link-local. addr only names the device to Partition and
+// Heal.
 //
-// It works in the background and in random order: requests overtake each other, the pieces
-// of one read or write do too, and a buffer is read only when its turn comes. A request
-// to a silent peer fails after half a second.
+// The device works in the background and in random order. Requests overtake each other, as do the pieces of one
+// read or write, and a buffer is read only when its turn comes. A request to a silent peer fails after half a
+// second.
 func (f *Fabric) NewEFA(addr netip.Addr, config EFAConfig) *uverbs.Device {
 	return f.open(f.network.NewEFA(addr, sim.EFA{NoReads: config.NoReads, NoWrites: config.NoWrites, NoInterrupts: config.NoInterrupts, Seed: config.Seed}))
 }
@@ -98,17 +86,17 @@ func (f *Fabric) open(machine *sim.Device, err error) *uverbs.Device {
 	return device
 }
 
-// Partition drops all traffic between the devices with the addresses a and b.
-// As with a cut cable beyond a switch, nobody is told: unreliable messages are
-// lost, and a reliable request fails once its retries have timed out.
+// Partition drops all traffic between the devices with the addresses a and b. As with a cut cable beyond a switch,
+// neither device is told. Unreliable messages are lost, and a reliable request fails once its retries have timed
+// out.
 func (f *Fabric) Partition(a, b netip.Addr) { f.check("partition", f.network.Partition(a, b)) }
 
-// Heal undoes Partition. Requests that still have retries left go through.
+// Heal undoes [Fabric.Partition]. Requests that still have retries left then succeed.
 func (f *Fabric) Heal(a, b netip.Addr) { f.check("heal", f.network.Heal(a, b)) }
 
-// Unplug removes a device as a hardware fault would. Its waiters fail with
-// uverbs.ErrDeviceLost, everything on it can still be closed, and its peers time
-// out. NewDevice can then use its address again.
+// Unplug removes a device as a hardware fault would. Calls that wait on the device fail with
+// [uverbs.ErrDeviceLost], its objects can still be closed, and its peers' requests time out. NewDevice can then use
+// its address again.
 func (f *Fabric) Unplug(device *uverbs.Device) {
 	f.mu.Lock()
 	machine := f.machines[device]
@@ -119,7 +107,7 @@ func (f *Fabric) Unplug(device *uverbs.Device) {
 	machine.Unplug()
 }
 
-// Close closes every device of the fabric, and all that was made on them.
+// Close closes every device of the fabric, and every object that was made on them.
 func (f *Fabric) Close() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()

@@ -8,17 +8,18 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// Access is a set of rights to memory. With none, the device can only read it for local requests.
+// Access is a set of rights to a memory region. With no rights, the region can only be the source of this side's
+// sends and writes.
 type Access uint32
 
 const (
-	// LocalWrite lets receives, reads and atomics put their results there.
+	// LocalWrite lets this side's receives, reads and atomics put their results into the region.
 	LocalWrite Access = abi.AccessLocalWrite
-	// RemoteWrite lets peers write. It implies LocalWrite.
+	// RemoteWrite lets peers write to the region. It implies LocalWrite.
 	RemoteWrite Access = abi.AccessRemoteWrite
-	// RemoteRead lets peers read.
+	// RemoteRead lets peers read the region.
 	RemoteRead Access = abi.AccessRemoteRead
-	// RemoteAtomic lets peers use fetch-add and compare-swap. It implies LocalWrite.
+	// RemoteAtomic lets peers use fetch-add and compare-swap on the region. It implies LocalWrite.
 	RemoteAtomic Access = abi.AccessRemoteAtomic
 	// RemoteFlush lets peers use work.OpFlush.
 	RemoteFlush Access = abi.AccessFlushGlobal
@@ -26,10 +27,12 @@ const (
 	RemotePersist Access = abi.AccessFlushPersistent
 	// BindWindows lets memory windows be bound to the region.
 	BindWindows Access = abi.AccessMWBind
-	// OnDemand has the device fault pages in, so that none is locked.
+	// OnDemand has the device fault pages in when it needs them, so that none counts against the limit on locked
+	// memory. It needs Features.OnDemandPaging.
 	OnDemand Access = abi.AccessOnDemand
-	// RelaxedOrdering lets the bus reorder the device's writes, which is faster on
-	// some machines. Data may then be read only after a completion. Devices without it ignore it.
+	// RelaxedOrdering lets the bus reorder the device's writes to the region, which is faster on some machines. The
+	// program may then read the data only after a completion, and must not poll the region for a flag. A device
+	// that lacks the feature ignores this right.
 	RelaxedOrdering Access = abi.AccessRelaxedOrdering
 
 	remoteAccess = RemoteWrite | RemoteRead | RemoteAtomic | RemoteFlush | RemotePersist

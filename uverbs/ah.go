@@ -10,26 +10,30 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// AHConfig configures an address handle.
+// AHConfig configures an address handle. The zero value works.
 type AHConfig struct {
 	_ struct{}
 
-	Port   int // that of the queue pairs that will use it; by default the first active one
-	Source GID // by default the address on the route to the peer
-	Path   Path
+	// Port is the local port of the queue pairs that will use the handle. By default it is the first active one.
+	Port int
+	// Source selects the local address. By default it is the one on the route to the peer.
+	Source GID
+	// Path says how the packets are marked.
+	Path Path
 }
 
-// An AH is an address handle: the way to one port or multicast group, for UD, SRD
-// and DC. It must stay open until the requests that use it have completed.
+// An AH is an address handle: the address of a peer's port or of a multicast group, with the path that leads there.
+// Requests on UD, SRD and DC name their destination through one. It must stay open until the requests that use it
+// have completed.
 //
-// On SRD, a peer can read and write only while the PD has an AH for that peer's GID.
+// On SRD, a peer can read and write this side's memory only while the PD has an AH for that peer's GID.
 type AH struct {
 	node  node
 	route uint32
 }
 
-// NewAH creates an address handle for the GID and LID of remote. On RoCE it waits
-// up to a second for the peer's link-layer address.
+// NewAH creates an address handle for the port whose GID and LID are in remote. On RoCE it waits up to a second
+// while the kernel finds the peer's link-layer address.
 func (p *PD) NewAH(remote Endpoint, config AHConfig) (*AH, error) {
 	d := p.Device()
 	a := &AH{}
@@ -66,7 +70,8 @@ func (p *PD) NewAH(remote Endpoint, config AHConfig) (*AH, error) {
 	return a, nil
 }
 
-// destroyAH empties the rings of a device that names senders by their handles' numbers, before another handle can get this one's.
+// destroyAH destroys an address handle. Some devices name the sender of a message by the number of its handle. On
+// those it also empties the CQs' rings, before another handle can get that number.
 func (d *Device) destroyAH(handle uint32) error {
 	if !d.caps.NamesSendersByAH {
 		return d.kernel.DestroyAH(handle)
@@ -85,8 +90,8 @@ func (d *Device) destroyAH(handle uint32) error {
 	return err
 }
 
-// Dest returns the destination of a request to a UD or SRD queue pair at the handle's
-// address. The arguments are those of its Endpoint, or MulticastQPN for a group.
+// Dest returns the work.Send.Dest that leads to a UD or SRD queue pair at the handle's address. Pass the QPN and
+// the QKey of that queue pair's [Endpoint]. For a multicast group, qpn is [MulticastQPN].
 func (a *AH) Dest(qpn, qkey uint32) work.Dest {
 	if qpn > max24Bits {
 		return work.Dest{} // refused when it is posted
@@ -94,14 +99,14 @@ func (a *AH) Dest(qpn, qkey uint32) work.Dest {
 	return work.Dest(token.NewDest(a.route, qpn, qkey))
 }
 
-// DCDest returns the destination of a request to the DC target with the given
-// number, which is the QPN of its Endpoint, and the key of its TargetConfig.
-func (a *AH) DCDest(target uint32, key uint64) work.Dest {
-	if target > max24Bits {
+// DCDest returns the work.Send.Dest that leads to a DC target at the handle's address. Pass the QPN of the target's
+// [Endpoint], and the Key of its [TargetConfig].
+func (a *AH) DCDest(qpn uint32, key uint64) work.Dest {
+	if qpn > max24Bits {
 		return work.Dest{} // refused when it is posted
 	}
-	return work.Dest(token.NewDCDest(a.route, target, key))
+	return work.Dest(token.NewDCDest(a.route, qpn, key))
 }
 
-// Close destroys the handle. Its Dest values are refused from then on.
+// Close destroys the handle. From then on, a post refuses every Dest that the handle has made.
 func (a *AH) Close() error { return a.node.close() }

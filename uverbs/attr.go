@@ -9,47 +9,49 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// DeviceAttr holds a device's identity and limits.
+// DeviceAttr holds a device's identity and limits. A field such as MaxPDs is the most objects of its kind that the
+// device can have.
 type DeviceAttr struct {
 	_ struct{}
 
-	VendorID uint32
-	PartID   uint32
-	Ports    int
+	VendorID uint32 // the maker, as the driver reports it
+	PartID   uint32 // the model, as the driver reports it
+	Ports    int    // how many ports the device has, numbered from 1
 
 	MaxPDs    int
 	MaxMRs    int
-	MaxMRSize uint64
+	MaxMRSize uint64 // bytes in one memory region
 	MaxMWs    int
 	MaxAHs    int
 
 	MaxCQs    int
-	MaxCQSize int
-	Vectors   int // completion interrupts
+	MaxCQSize int // completions in one CQ
+	Vectors   int // interrupts among which CQs can be spread; see CQConfig.Vector
 
 	MaxQPs    int
-	MaxDepth  int // of a send or receive queue; large requests may allow less
-	MaxSGE    int
-	MaxInline int // bytes
+	MaxDepth  int // requests in a send or receive queue; large requests may allow fewer
+	MaxSGE    int // ranges of memory in one request
+	MaxInline int // bytes of inline data in one request
 
 	MaxReadsIssued int // reads and atomics that a queue pair can have in flight
 	MaxReadsServed int // reads and atomics that a queue pair can serve at once
 
 	MaxSRQs     int
-	MaxSRQDepth int
-	MaxSRQSGE   int
+	MaxSRQDepth int // receives in one shared receive queue
+	MaxSRQSGE   int // ranges of memory in one such receive
 
 	MaxMulticastGroups int
 }
 
-// Features says which optional operations a device has. The others return ErrUnsupported.
-// Device.Supports tells the transports.
+// Features says which optional abilities a device has. A call that needs a missing one returns [ErrUnsupported].
+// [Device.Supports] says which transports the device has.
 type Features struct {
 	_ struct{}
 
-	// Ordered is true if the device has RC, whose requests run and complete in the order of their posting. EFA has only SRD and UD.
+	// Ordered is true if the device has the transport RC, whose requests run and complete in the order in which
+	// they were posted. It is false on EFA, which has only SRD and UD.
 	Ordered bool
-	// Interrupts is false if a CQ raises no events. Its Wait then polls at intervals of up to a millisecond.
+	// Interrupts is true if a CQ can wake its waiters. Otherwise CQ.Wait polls at intervals of up to a millisecond.
 	Interrupts bool
 
 	Reads          bool // work.OpRead, and the RemoteRead access flag
@@ -136,7 +138,7 @@ func (d *Device) checkRoom(k kind) error {
 	return nil
 }
 
-// Attr returns the device's limits.
+// Attr returns the device's identity and limits.
 func (d *Device) Attr() (attr DeviceAttr, err error) {
 	err = d.node.do("query limits", func() error {
 		attr = d.attr

@@ -15,35 +15,36 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// CQConfig configures a completion queue.
+// CQConfig configures a completion queue. The zero value works.
 type CQConfig struct {
 	_ struct{}
 
-	// Size is the least number of completions that must fit; 256 by default. One
-	// too many is an overrun, so use the sum of the depths of the queues it serves.
-	// EFA cannot report an overrun, so there NewQP refuses a queue pair that could cause one.
+	// Size is the least number of completions that must fit; 256 by default. A queue that overflows fails for good
+	// with ErrOverrun, so use the sum of the depths of all the send and receive queues that it serves. EFA cannot
+	// report an overrun, so there NewQP refuses a queue pair whose depths would take that sum beyond Size.
 	Size int
-	// Spin is how long Wait polls before it parks; 50 µs by default. A negative value
-	// parks at once, and a huge one never parks.
+	// Spin is how long Wait polls before it parks the goroutine; 50 µs by default. With a negative value Wait parks
+	// at once, and with a huge one it never parks.
 	Spin time.Duration
-	// Vector is the completion interrupt, from 1 to DeviceAttr.Vectors. By default
-	// the queues of a device take turns.
+	// Vector selects the interrupt that wakes the queue's waiters, from 1 to DeviceAttr.Vectors. By default the
+	// queues of a device take the interrupts in turn.
 	Vector int
-	// Timestamps has the device stamp each completion.
+	// Timestamps has the device set work.Completion.Timestamp, which Device.Time converts. It needs
+	// Features.Timestamps.
 	Timestamps bool
 	// EntrySize is the size of a hardware completion entry: 64 bytes by default, or
 	// 128, which suits CPUs with cache lines of that size. Soft-RoCE and EFA ignore it.
 	EntrySize int
-	// SingleGoroutine promises that calls of Poll, Wait, WaitSolicited and WaitAny on
-	// this queue never overlap, which saves each a lock; an overlap is a data race.
-	// Close and the rest stay safe from any goroutine. They, and a wait that parks,
-	// then take some microseconds longer.
+	// SingleGoroutine is the program's promise that calls of Poll, Wait, WaitSolicited and WaitAny on this queue
+	// never overlap. Those calls then take no lock, and an overlap is a data race. Close and the other methods stay
+	// safe from any goroutine, but take some microseconds longer, as does a wait that parks.
 	SingleGoroutine bool
 }
 
 const defaultCQSize = 256
 
-// A CQ is a completion queue. Any number of queue pairs may share one.
+// A CQ is a completion queue, in which the device reports the requests that have ended. Any number of queue pairs
+// may share one.
 type CQ struct {
 	// The gate is shut while there is a backlog. Its lock guards the fields down to queue.
 	gate gate[poller]
@@ -172,7 +173,8 @@ func (q *CQ) Config() CQConfig {
 	return q.config
 }
 
-// Resize makes room for at least size completions, and keeps those that are in the queue.
+// Resize makes room for at least size completions, and keeps those that are in the queue. It needs
+// Features.CQResize.
 func (q *CQ) Resize(size int) error {
 	return q.node.do("resize", func() error {
 		if !q.node.device.features.CQResize {
@@ -197,8 +199,8 @@ func (q *CQ) Resize(size int) error {
 	})
 }
 
-// Close closes the queue, and first the queue pairs that use it. Completions that
-// are not polled yet are dropped, and an SRQ gets back the room of those for its buffers.
+// Close closes the queue pairs that use the queue, and then the queue. Completions that have not been polled are
+// dropped. If some of them are for the buffers of an SRQ, that SRQ gets their slots back.
 func (q *CQ) Close() error { return q.node.close() }
 
 func (q *CQ) react(event *Event) {

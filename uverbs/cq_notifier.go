@@ -104,7 +104,8 @@ func (q *CQ) watched() bool {
 	return len(q.watchers) > 0 || q.takeEvent.Load() != nil
 }
 
-// hasNews is ready for a goroutine that is not the queue's poller, and counts an error too.
+// hasNews reports whether Poll would return a completion or an error. Unlike ready, it may be called beside the
+// queue's poller.
 func (q *CQ) hasNews() bool {
 	q.gate.lock.Lock()
 	defer q.gate.lock.Unlock()

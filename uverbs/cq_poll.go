@@ -9,9 +9,11 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// Poll moves the completions that are ready into dst and returns their number.
-// It never blocks and allocates nothing. An error is of the queue itself, lasts,
-// and comes with no completions; see work.Completion.Err for those of requests.
+// Poll moves the completions that are ready into dst, and returns their number. It never blocks and allocates
+// nothing.
+//
+// An error means that the queue itself has failed or is closed. It comes with no completions, and every later call
+// fails too. The failure of a request is in its completion: see [work.Completion.Err].
 func (q *CQ) Poll(dst []work.Completion) (n int, err error) {
 	g := &q.gate
 	if !g.lock.Enter() {
@@ -26,7 +28,7 @@ func (q *CQ) Poll(dst []work.Completion) (n int, err error) {
 	return n, err
 }
 
-// pollFailed makes err last. Completions that came with it are delivered first.
+// pollFailed fails the queue for good with err. Completions that came with err are delivered first.
 func pollFailed(n int, err error, q *CQ) (int, error) {
 	q.kill(err)
 	if n > 0 {

@@ -12,17 +12,18 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// Wait is Poll that blocks until it has at least one completion. It spins for
-// CQConfig.Spin and then parks, holding no thread. If ctx ends it returns ctx.Err()
-// and nothing is lost, but the device still owns the buffers of pending requests.
+// Wait is like [CQ.Poll], but blocks until it has at least one completion. It polls for CQConfig.Spin, and then
+// parks the goroutine without holding a thread.
+//
+// If ctx ends, Wait returns ctx.Err(). No completion is lost and no request is canceled, so the device still owns
+// the buffers of pending requests.
 func (q *CQ) Wait(ctx context.Context, dst []work.Completion) (int, error) {
 	return q.wait(ctx, dst, armedForAll)
 }
 
-// WaitSolicited is Wait that sleeps through ordinary completions: once it has found
-// the queue empty, only a message sent with work.Solicited or a failure wakes it,
-// or else the event that another goroutine waits for on this queue. On EFA,
-// any completion does.
+// WaitSolicited is like [CQ.Wait], but sleeps through ordinary completions. Once it has found the queue empty, it
+// wakes only for a failure, or for a message that was sent with [work.Solicited]. Any completion wakes it on EFA,
+// or while another goroutine is in Wait on this queue.
 func (q *CQ) WaitSolicited(ctx context.Context, dst []work.Completion) (int, error) {
 	return q.wait(ctx, dst, armedForSolicited)
 }
@@ -44,10 +45,11 @@ func (q *CQ) wait(ctx context.Context, dst []work.Completion, mode arming) (n in
 
 var waitAnyTurn atomic.Uint32
 
-// WaitAny blocks until one of the queues, which may be of different devices, has a
-// completion, and returns its index; Poll then fetches the completion. If a queue
-// has failed or is closed, it returns that one's index and error. Any other error
-// comes with -1. Queues that are always ready take turns.
+// WaitAny blocks until one of the queues has a completion, and returns that queue's index. Call Poll on the queue
+// to fetch the completion. The queues may belong to different devices, and those that are always ready take turns.
+//
+// If a queue has failed or is closed, WaitAny returns its index and its error. With any other error the index is
+// -1.
 func WaitAny(ctx context.Context, cqs ...*CQ) (int, error) {
 	if len(cqs) == 0 || slices.Contains(cqs, nil) {
 		return -1, fault.Invalid("WaitAny needs at least one CQ, and none may be nil")
@@ -143,8 +145,8 @@ const (
 	armedForAll
 )
 
-// arm asks for an event unless one is on order. If that one has fired already,
-// the reader is about to wake every watcher, who then arms again.
+// arm asks for an event, unless one has been asked for already. If that one has fired, the reader is about to wake
+// every watcher, and each of them then arms again.
 func (q *CQ) arm(mode arming) error {
 	q.gate.lock.Lock()
 	defer q.gate.lock.Unlock()

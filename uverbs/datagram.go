@@ -12,25 +12,29 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// DatagramHeaderSize is the 40 bytes that a receive buffer of a UD queue pair needs beside the payload.
+// DatagramHeaderSize is the 40 bytes at the start of each receive buffer of a UD queue pair, which are reserved for
+// the network header. The payload follows them.
 const DatagramHeaderSize = provider.DatagramHeader
 
 // A Datagram is a message that a UD or SRD queue pair received.
 type Datagram struct {
 	_ struct{}
 
-	Payload []byte   // within the receive buffer
-	From    Endpoint // the sender's GID, LID and QPN
-	// To is the address that it was sent to, which may be a multicast group. Within
-	// an InfiniBand subnet, packets may carry neither this nor the sender's GID.
-	To   netip.Addr
-	Path Path // as it arrived
+	// Payload is the message. It lies within the receive buffer.
+	Payload []byte
+	// From has the sender's GID, LID and QPN.
+	From Endpoint
+	// To is the address that the message was sent to, which may be a multicast group. Within an InfiniBand subnet,
+	// a packet may carry neither this address nor the sender's GID.
+	To netip.Addr
+	// Path has the marks with which the packet arrived.
+	Path Path
 
 	gidType GIDType
 }
 
-// ParseDatagram splits a datagram into payload and source. c is its completion, and
-// buf the memory of its receive request, from the start.
+// ParseDatagram splits a received datagram into its payload and its addresses. c is the completion of the receive,
+// and buf is that receive's memory, from its start.
 func ParseDatagram(c *work.Completion, buf []byte) (Datagram, error) {
 	if err := c.Err(); err != nil {
 		return Datagram{}, err
@@ -88,9 +92,11 @@ func checksumHolds(header []byte) bool {
 	return sum%0xffff == 0
 }
 
-// Reply posts a send to the sender of a datagram, which must use this queue pair's
-// Q_Key. It fills in the request's Dest. The address handles of recent senders are
-// kept, so only the first reply to one waits as NewAH does, or allocates.
+// Reply posts req to the sender of a datagram, and fills in the request's Dest to do so. The sender must have the
+// same Q_Key as this queue pair.
+//
+// The queue pair keeps address handles for recent senders. So only the first reply to a sender allocates, or waits
+// as [PD.NewAH] does.
 func (q *QP) Reply(to Datagram, req work.Send) error {
 	if err := q.node.enter(); err != nil {
 		return q.node.wrap("reply", err)

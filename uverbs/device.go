@@ -14,8 +14,8 @@ import (
 	"github.com/pureverbs/pureverbs/internal/routing"
 )
 
-// A Device is an open RDMA device. It and all its objects stay alive until they
-// are closed, even if the program drops them.
+// A Device is an open RDMA device. The device and all its objects stay alive until they are closed, even if the
+// program drops its references to them.
 type Device struct {
 	node     node
 	kernel   *kernel.Context
@@ -111,10 +111,14 @@ func (d *Device) Close() error { return d.node.close() }
 // Name returns the name that the device had when it was opened.
 func (d *Device) Name() string { return d.node.name }
 
-// Info returns the device as it was listed when it was opened.
+// Info describes the device as it was when it was opened.
 func (d *Device) Info() DeviceInfo { return describe(d.kernel.Device) }
 
-// Time converts the Timestamp of a completion to wall-clock time.
+// Time converts the Timestamp of a completion to wall-clock time. It needs Features.Timestamps.
+//
+// On mlx5, a timestamp can be converted until the device's counter has advanced by half its range, which takes 18
+// minutes at 1 GHz. The result follows the adapter's clock, which drifts from the system's unless phc2sys steers
+// it.
 func (d *Device) Time(timestamp uint64) (at time.Time, err error) {
 	err = d.node.do("convert a timestamp", func() error {
 		if !d.features.Timestamps {

@@ -15,23 +15,21 @@ import (
 	"github.com/pureverbs/pureverbs/internal/routing"
 )
 
-// Diagnose checks whether RDMA will work in this process, and says what to do
-// where it will not. It looks at modules, device nodes, permissions, locked memory,
-// cgroups, the network namespace, links, GIDs, partitions and MTUs. On each port it
-// moves data over a queue pair that is connected to itself, and connects to the
-// port's own IP addresses through the connection manager. It runs no other program.
+// Diagnose checks whether RDMA will work in this process, and gives a remedy for each problem. It looks at modules,
+// device nodes, permissions, locked memory, cgroups, the network namespace, links, GIDs, partitions and MTUs. On
+// each port it moves data over a queue pair that is connected to itself, and connects to the port's own IP
+// addresses through the connection manager. It runs no other program.
 //
-// Unless peer is the zero Addr, it examines the way that a dial of peer takes. To an
-// address on an RDMA network it sends one request to connect, which the peer's kernel
-// refuses. To any other address it tries TCP port 9, and then examines every device, as
-// programs meet there over TCP. The peer need not be running anything. Each check that
-// gets no answer takes up to ten seconds.
+// Unless peer is the zero Addr, Diagnose also checks the route that a dial of peer would take. The peer need not
+// run anything. If the address is on an RDMA network, Diagnose sends it one request to connect, which the peer's
+// kernel refuses. On any other address programs meet over TCP, so Diagnose tries TCP port 9 there, and then checks
+// every device. Each check that gets no answer takes up to ten seconds.
 func Diagnose(ctx context.Context, peer netip.Addr) Report {
 	return diagnose(ctx, kernel.Host(), kernel.HostSetup(), peer)
 }
 
-// DiagnoseHost is Diagnose for a peer that is given by its name or its address.
-// If the name has addresses on RDMA networks, those decide the result.
+// DiagnoseHost is like [Diagnose], but takes the peer as a host name or as the text of an IP address. If the name
+// has addresses on RDMA networks, those decide the result.
 func DiagnoseHost(ctx context.Context, host string) Report {
 	target, err := routing.LookUp(ctx, net.JoinHostPort(host, "0"))
 	report := diagnose(ctx, kernel.Host(), kernel.HostSetup(), target.Addrs...)

@@ -24,16 +24,16 @@ var severityNames = map[Severity]string{SeverityOK: "ok", SeverityWarning: "warn
 // String returns "ok", "warning" or "failure".
 func (s Severity) String() string { return nameOf(severityNames, s, "severity") }
 
-// A Finding is the result of one check.
+// A Finding is the result of one check of [Diagnose].
 type Finding struct {
 	_ struct{}
 
-	// Check is one of "modules", "memlock", "cm", "name", "route", "driver", "cgroup", "node",
-	// "permissions", "link", "namespace", "gid", "partition", "mtu", "loopback", "order", "firewall", "neighbor" and "peer".
-	// Later releases may add others.
+	// Check names the check: "modules", "memlock", "cm", "name", "route", "driver", "cgroup", "node",
+	// "permissions", "link", "namespace", "gid", "partition", "mtu", "loopback", "order", "firewall", "neighbor" or
+	// "peer". docs/command.md#doctor explains each. Later releases may add others.
 	Check    string
-	Device   string // "" if it concerns the whole machine
-	Port     int    // 0 if it concerns no single port
+	Device   string // the device that was checked, or "" for the whole machine
+	Port     int    // the port that was checked, or 0 for no single port
 	Severity Severity
 	Detail   string // what was found
 	Remedy   string // what to do; "" for SeverityOK
@@ -54,17 +54,19 @@ func (f Finding) String() string {
 	return subject + ": " + f.Detail + "; " + f.Remedy
 }
 
-// A Report is the result of Diagnose.
+// A Report is the result of [Diagnose] or [DiagnoseHost].
 type Report struct {
 	_ struct{}
 
+	// Findings has the result of every check, also of those that passed.
 	Findings []Finding
-	// Usable names the devices that passed, and that lead to the peer if one was
-	// given. It can name some although another has a failure.
+	// Usable names the devices that passed, and that lead to the peer if one was given. A failure of one device
+	// does not keep the others off this list.
 	Usable []string
 }
 
-// Err returns nil if a device is usable, and otherwise an ErrNoDevice that lists the failures.
+// Err returns nil if at least one device is usable. Otherwise its error matches [ErrNoDevice], and lists the
+// failures.
 func (r Report) Err() error {
 	if len(r.Usable) > 0 {
 		return nil

@@ -18,12 +18,12 @@ type DeviceInfo struct {
 
 	Name     string // such as "mlx5_0"
 	Driver   string // such as "mlx5" or "rxe"
-	GUID     uint64
-	Firmware string
-	Node     string // path of its character device
-	PCI      string // PCI address, or "" for a software device
-	NUMANode int    // -1 if unknown
-	Ports    int
+	GUID     uint64 // the globally unique identifier of the device
+	Firmware string // the version of its firmware
+	Node     string // the path of its character device
+	PCI      string // its PCI address, or "" for a software device
+	NUMANode int    // the NUMA node that it is attached to, or -1 if unknown
+	Ports    int    // how many ports it has
 	Netdev   string // network interface of the first port that has one
 	Active   bool   // whether any port is active
 
@@ -45,8 +45,8 @@ func describe(dev kernel.Device) DeviceInfo {
 	return info
 }
 
-// Devices lists the machine's RDMA devices, those that cannot be used included.
-// A machine without RDMA has an empty list and no error.
+// Devices lists the machine's RDMA devices, including those that cannot be used. On a machine without RDMA it
+// returns an empty list and no error.
 func Devices() ([]DeviceInfo, error) {
 	devices, err := kernel.Host().Devices()
 	if err != nil {
@@ -59,13 +59,16 @@ func Devices() ([]DeviceInfo, error) {
 	return infos, nil
 }
 
-// Open opens the device with the given name, or the one that the network interface with that name leads to.
-// The interface may be IPoIB, a VLAN, a macvlan or a bond, under any of its names. For "" it opens the first
-// usable device. It prefers an active one, and among those one with an address in this network namespace.
+// Open opens the device with the given name. The name may also be any name of a network interface that leads to the
+// device: its own interface, IPoIB, a VLAN, a macvlan or a bond.
+//
+// If name is "", Open takes the first usable device. It prefers a device with an active port, and among those one
+// that has an address in this network namespace.
 func Open(name string) (*Device, error) { return openByName(kernel.Host(), name) }
 
-// OpenFor opens the device through which the IP address peer is reached, or which has that address. Rules
-// by source and VRFs count. An InfiniBand device is found through its IPoIB interface.
+// OpenFor opens the device that lies on the route to the IP address peer, or that has this address itself. It takes
+// VRFs and routing rules by source address into account. It finds an InfiniBand device through that device's IPoIB
+// interface.
 func OpenFor(peer netip.Addr) (*Device, error) { return openForPeer(kernel.Host(), peer) }
 
 func openByName(system kernel.System, name string) (*Device, error) {

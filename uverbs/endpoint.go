@@ -10,19 +10,19 @@ import (
 	"github.com/pureverbs/pureverbs/internal/stored"
 )
 
-// An Endpoint is the address of a queue pair. Programs swap endpoints by their own
-// means, as bytes or text, or fill one in from another protocol's handshake.
+// An Endpoint is the address of a queue pair, with what a peer needs to connect to it. Programs swap endpoints by
+// their own means, as bytes or as text, or fill one in from another protocol's handshake.
 type Endpoint struct {
 	_ struct{}
 
-	GID  netip.Addr // required on RoCE
-	LID  uint16     // InfiniBand only
-	QPN  uint32     // 24 bits
-	PSN  uint32     // 24 bits: the first packet sequence number that it sends
-	QKey uint32     // UD and SRD only
-	// MTU is the most bytes in a packet that its port takes, or 0 if unknown.
+	GID  netip.Addr // the address of the port; required on RoCE and EFA
+	LID  uint16     // the address of the port within its subnet, on InfiniBand only
+	QPN  uint32     // the number of the queue pair, of 24 bits
+	PSN  uint32     // the first packet sequence number that the queue pair sends, of 24 bits
+	QKey uint32     // the key that a message to the queue pair must carry, on UD and SRD only
+	// MTU is the largest payload of a packet that the port takes, in bytes, or 0 if unknown.
 	MTU int
-	// MaxReads is how many reads and atomics it serves at once, or 0 if unknown.
+	// MaxReads is how many reads and atomics the queue pair serves at once, or 0 if unknown.
 	MaxReads int
 }
 
@@ -44,7 +44,8 @@ func (e Endpoint) check() error {
 
 var endpointForm = stored.Form{Kind: "endpoint", Version: 1, Size: 33, Fields: 7}
 
-// AppendBinary appends the 35-byte form of e, which every later release reads. A zone is left out.
+// AppendBinary appends the 35-byte binary form of e to b. Every later release reads this form. It leaves out the
+// zone of the GID.
 func (e Endpoint) AppendBinary(b []byte) ([]byte, error) {
 	if err := e.check(); err != nil {
 		return b, err
@@ -59,10 +60,10 @@ func (e Endpoint) AppendBinary(b []byte) ([]byte, error) {
 	return append(b, byte(e.MaxReads)), nil
 }
 
-// MarshalBinary returns the form of AppendBinary.
+// MarshalBinary returns the binary form that [Endpoint.AppendBinary] writes.
 func (e Endpoint) MarshalBinary() ([]byte, error) { return e.AppendBinary(nil) }
 
-// UnmarshalBinary reads the form of AppendBinary.
+// UnmarshalBinary reads the binary form that [Endpoint.AppendBinary] writes.
 func (e *Endpoint) UnmarshalBinary(b []byte) error {
 	b, err := endpointForm.Body(b)
 	if err != nil {
@@ -93,7 +94,7 @@ func (e Endpoint) String() string {
 		endpointForm.Prefix(), gidAddr(e.GID.As16()), e.LID, e.QPN, e.PSN, e.QKey, e.MTU, e.MaxReads)
 }
 
-// MarshalText returns the form of String, which every later release reads.
+// MarshalText returns the same text as [Endpoint.String]. Every later release reads this form.
 func (e Endpoint) MarshalText() ([]byte, error) {
 	if err := e.check(); err != nil {
 		return nil, err
@@ -101,7 +102,7 @@ func (e Endpoint) MarshalText() ([]byte, error) {
 	return []byte(e.String()), nil
 }
 
-// UnmarshalText reads the form of String, in any case and with white space around it.
+// UnmarshalText reads the text that [Endpoint.String] returns. It ignores case and surrounding white space.
 func (e *Endpoint) UnmarshalText(text []byte) error {
 	fields, err := endpointForm.Split(text)
 	if err != nil {

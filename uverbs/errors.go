@@ -9,19 +9,20 @@ import (
 	"github.com/pureverbs/pureverbs/internal/kernel"
 )
 
-// Errors of this module match one of these under errors.Is where it applies,
-// and also the kernel's errno if there is one.
+// The errors of every package of this module match one of these values under [errors.Is], where one applies. An
+// error that comes from the kernel also matches its errno.
 var (
 	// ErrNoDevice means that no usable device fits the request.
 	ErrNoDevice = fault.ErrNoDevice
 	// ErrUnsupported means that the device, kernel or transport lacks a feature.
 	// It matches errors.ErrUnsupported.
 	ErrUnsupported = fault.ErrUnsupported
-	// ErrMemlock means that the process may not lock any more memory.
+	// ErrMemlock means that the process has reached its limit on locked memory, RLIMIT_MEMLOCK.
 	ErrMemlock = fault.ErrMemlock
 	// ErrQueueFull means that a queue has no room until completions are polled.
 	ErrQueueFull = fault.ErrQueueFull
-	// ErrUnsignaled means that a request must be signalled, or the send queue would stay full for ever.
+	// ErrUnsignaled means that a request must ask for a completion. Otherwise the send queue would fill with
+	// requests that have none, and stay full for ever.
 	ErrUnsignaled = fault.ErrUnsignaled
 	// ErrClosed means that the object, or one that it depends on, was closed.
 	ErrClosed = fault.ErrClosed
@@ -33,7 +34,7 @@ var (
 	ErrState = fault.ErrState
 	// ErrOverrun means that a completion queue overflowed and lost completions.
 	ErrOverrun = fault.ErrOverrun
-	// ErrDeviceLost means that the device failed or is being removed. All that is left to do is to close it.
+	// ErrDeviceLost means that the device has failed or is being removed. The program must close it.
 	ErrDeviceLost = fault.ErrDeviceLost
 )
 

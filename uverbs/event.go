@@ -11,29 +11,29 @@ import (
 // EventType says what an asynchronous event reports.
 type EventType uint8
 
-// The events, grouped by the field of Event that names their subject. Zero is none.
+// The types of event, grouped by the field of [Event] that names their subject. Zero is no event.
 const (
-	EventDeviceLost EventType = 1 + abi.EventDeviceFatal
+	EventDeviceLost EventType = 1 + abi.EventDeviceFatal // the device has failed or is being removed; no event follows
 
-	EventPortActive       EventType = 1 + abi.EventPortActive
-	EventPortDown         EventType = 1 + abi.EventPortErr
-	EventGIDChange        EventType = 1 + abi.EventGIDChange
-	EventLIDChange        EventType = 1 + abi.EventLIDChange
-	EventPKeyChange       EventType = 1 + abi.EventPKeyChange
-	EventSMChange         EventType = 1 + abi.EventSMChange
-	EventClientReregister EventType = 1 + abi.EventClientReregister
+	EventPortActive       EventType = 1 + abi.EventPortActive       // the port can carry data
+	EventPortDown         EventType = 1 + abi.EventPortErr          // the port's link is down
+	EventGIDChange        EventType = 1 + abi.EventGIDChange        // the port's addresses have changed
+	EventLIDChange        EventType = 1 + abi.EventLIDChange        // the subnet manager has given the port another LID
+	EventPKeyChange       EventType = 1 + abi.EventPKeyChange       // the port's partitions have changed
+	EventSMChange         EventType = 1 + abi.EventSMChange         // the subnet has another manager
+	EventClientReregister EventType = 1 + abi.EventClientReregister // the subnet manager asks its clients to register again
 
-	EventCQError EventType = 1 + abi.EventCQErr
+	EventCQError EventType = 1 + abi.EventCQErr // the CQ has overflowed, and fails with ErrOverrun
 
-	EventQPFatal          EventType = 1 + abi.EventQPFatal
-	EventQPInvalidRequest EventType = 1 + abi.EventQPReqErr
-	EventQPAccessError    EventType = 1 + abi.EventQPAccessErr
-	EventQPEstablished    EventType = 1 + abi.EventCommEst
-	EventQPPaused         EventType = 1 + abi.EventSQDrained
-	EventQPLastReceive    EventType = 1 + abi.EventQPLastWQEReached
+	EventQPFatal          EventType = 1 + abi.EventQPFatal          // the device has failed the queue pair
+	EventQPInvalidRequest EventType = 1 + abi.EventQPReqErr         // the peer sent an invalid request
+	EventQPAccessError    EventType = 1 + abi.EventQPAccessErr      // the peer used a wrong key or range, or lacks the right
+	EventQPEstablished    EventType = 1 + abi.EventCommEst          // the first packet has arrived in StateReadyToReceive
+	EventQPPaused         EventType = 1 + abi.EventSQDrained        // the requests that had begun before Pause have ended
+	EventQPLastReceive    EventType = 1 + abi.EventQPLastWQEReached // the failed queue pair takes no more buffers from its SRQ
 
-	EventSRQError EventType = 1 + abi.EventSRQErr
-	EventSRQLimit EventType = 1 + abi.EventSRQLimitReached
+	EventSRQError EventType = 1 + abi.EventSRQErr          // the SRQ has failed for good
+	EventSRQLimit EventType = 1 + abi.EventSRQLimitReached // the SRQ has fewer receives than SetLimit asked for
 )
 
 var eventNames = map[EventType]string{
@@ -49,8 +49,8 @@ var eventNames = map[EventType]string{
 // String returns the event in words.
 func (t EventType) String() string { return nameOf(eventNames, t, "event") }
 
-// An Event is something that a device reports outside of completions. At most
-// one of Port, CQ, QP and SRQ is set.
+// An Event is something that a device reports outside of completions. At most one of Port, CQ, QP and SRQ is set,
+// and names what the event is about.
 type Event struct {
 	_ struct{}
 
@@ -59,8 +59,8 @@ type Event struct {
 	CQ   *CQ
 	QP   *QP
 	SRQ  *SRQ
-	// Missed counts the events before this one that were dropped, because the
-	// listener was 1,024 events behind.
+	// Missed is how many events were dropped just before this one, because the program had fallen 1,024 events
+	// behind.
 	Missed int
 }
 
@@ -79,9 +79,9 @@ func (e Event) String() string {
 	return e.Type.String()
 }
 
-// Events returns the device's events from the moment of the call, for one loop.
-// The sequence ends when ctx does, or when the device is closed or lost. Any
-// number of listeners each get every event, and none needs acknowledging.
+// Events returns the device's events from the moment of the call on. The sequence can be ranged over once. It ends
+// when ctx does, or when the device is closed or lost. Every caller of Events gets every event, and no event needs
+// to be acknowledged.
 func (d *Device) Events(ctx context.Context) iter.Seq[Event] {
 	l := d.events.listen()
 	stop := context.AfterFunc(ctx, func() { d.events.forget(l) })

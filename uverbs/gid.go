@@ -16,11 +16,11 @@ import (
 // GIDType is the wire protocol that goes with a GID.
 type GIDType uint8
 
-// The types of GID. The zero GIDType, in a config, stands for the best there is.
+// The types of GID. In a config, the zero GIDType selects the best type that the port has.
 const (
-	GIDInfiniBand GIDType = 1 + abi.GIDTypeIB
-	GIDRoCEv1     GIDType = 1 + abi.GIDTypeRoCEV1
-	GIDRoCEv2     GIDType = 1 + abi.GIDTypeRoCEV2
+	GIDInfiniBand GIDType = 1 + abi.GIDTypeIB     // on InfiniBand and EFA
+	GIDRoCEv1     GIDType = 1 + abi.GIDTypeRoCEV1 // Ethernet frames, which do not cross routers
+	GIDRoCEv2     GIDType = 1 + abi.GIDTypeRoCEV2 // UDP packets to port 4791
 )
 
 var gidTypeNames = map[GIDType]string{0: "any type", GIDInfiniBand: "InfiniBand", GIDRoCEv1: "RoCE v1", GIDRoCEv2: "RoCE v2"}
@@ -28,20 +28,19 @@ var gidTypeNames = map[GIDType]string{0: "any type", GIDInfiniBand: "InfiniBand"
 // String returns the protocol's name.
 func (t GIDType) String() string { return nameOf(gidTypeNames, t, "GID type") }
 
-// A GID is one of a port's addresses. On RoCE it is an IP address of a network
-// interface.
+// A GID is one of a port's addresses. On RoCE it is an IP address of a network interface.
 //
-// As a source in a config, it selects by those of Addr, Type and Ifindex that are
-// set, and by Netdev if Ifindex is not. Index never counts there, because indices
-// change when addresses do: to use one, take its entry from Device.GIDs.
+// In the Source field of a config, a GID selects among the port's addresses by those of Addr, Type and Ifindex that
+// are set, and by Netdev if Ifindex is not. Index never selects, because indices change when addresses do. To use
+// the address at an index, pass that entry of [Device.GIDs].
 type GID struct {
 	_ struct{}
 
-	Addr    netip.Addr // without a zone; IPv4 is not mapped to IPv6
+	Addr    netip.Addr // has no zone, and an IPv4 address is not mapped to IPv6
 	Type    GIDType
-	Index   int
-	Ifindex int    // of the network interface, or 0
-	Netdev  string // name of the network interface, or "" if that is in another network namespace
+	Index   int    // the position in the port's table
+	Ifindex int    // the index of the network interface, or 0
+	Netdev  string // the name of that interface, or "" if it is in another network namespace
 }
 
 // String returns the address with its type and interface.
@@ -56,7 +55,7 @@ func (g GID) String() string {
 	return fmt.Sprintf("%s (%v on %s)", addr, g.Type, g.Netdev)
 }
 
-// GIDs returns the addresses of a port, by index. Number 0 is as for Port.
+// GIDs returns the addresses of a port, in the order of their indices. Port 0 stands for the first active port.
 func (d *Device) GIDs(port int) (gids []GID, err error) {
 	err = d.node.do("query GIDs", func() error {
 		attr, err := d.port(port)

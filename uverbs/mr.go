@@ -10,8 +10,8 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// An MR is a memory region: memory that the device may use. The memory stays
-// pinned until Close, even if the program drops the MR.
+// An MR is a memory region: memory that is registered, so that the device can access it. The memory stays pinned
+// until Close, even if the program drops its references to the MR.
 type MR struct {
 	node    node
 	pd      *PD
@@ -31,8 +31,8 @@ func (m *MR) Bytes() []byte {
 // Access returns the region's rights.
 func (m *MR) Access() Access { return m.current.Load().access }
 
-// Slice returns the SGE for bytes from to to-1 of the region. For bounds outside
-// the region, or more than 2 GiB, it returns one that every post refuses.
+// Slice returns the range [from, to) of the region, for the Local field of a request. If the bounds lie outside the
+// region, or span more than 2 GiB, it returns a range that every post refuses.
 func (m *MR) Slice(from, to int) work.SGE {
 	r := m.current.Load()
 	if uint(from) > uint(to) || uint64(to) > r.length || uint(to-from) > provider.MaxMessage {
@@ -41,16 +41,18 @@ func (m *MR) Slice(from, to int) work.SGE {
 	return work.SGE{Addr: r.iova + uint64(from), Len: uint32(to - from), Key: r.lkey}
 }
 
-// Remote returns what a peer needs to reach the whole region.
+// Remote returns the address, length and key with which a peer can access the whole region.
 func (m *MR) Remote() work.Remote {
 	r := m.current.Load()
 	return work.Remote{Addr: r.iova, Len: r.length, Key: r.rkey}
 }
 
-// Reregister gives the region other rights, and other memory unless buf is nil.
-// Its keys may change, so take new SGEs and a new Remote; its windows are unbound.
-// No request may be using it. If the new registration fails, the old one stands;
-// so for a moment both can count against the limit on locked memory.
+// Reregister gives the region other rights. Unless buf is nil, it also moves the region to that memory. No request
+// may be using the region meanwhile.
+//
+// The region's keys may change, so call Slice and Remote again afterwards. Windows that were bound to it are
+// unbound. If the new registration fails, the old one stays in force. For a moment, both may therefore count
+// against the limit on locked memory.
 func (m *MR) Reregister(buf []byte, access Access) error {
 	return m.node.do("reregister", func() error {
 		m.changing.Lock()

@@ -6,7 +6,7 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// MulticastQPN is the queue pair number to which datagrams for a group are sent.
+// MulticastQPN is the queue pair number to pass to [AH.Dest] for a multicast group.
 const MulticastQPN = 0xffffff
 
 type multicastGroup struct {
@@ -26,9 +26,11 @@ func (q *QP) multicastGroup(group Endpoint) (multicastGroup, error) {
 	return multicastGroup{gid: group.GID.As16(), lid: group.LID}, nil
 }
 
-// Attach has a UD queue pair receive what is sent to the group with the given GID,
-// and on InfiniBand LID. It tells only the device: the switches learn of a member
-// through IGMP or MLD on RoCE, and through the subnet manager on InfiniBand.
+// Attach has a UD queue pair receive the datagrams that are sent to a multicast group. The GID of group names the
+// group, and on InfiniBand so does its LID.
+//
+// Attach tells only the device. The switches learn of a member through IGMP or MLD on RoCE, and through the subnet
+// manager on InfiniBand, which the program must arrange itself.
 func (q *QP) Attach(group Endpoint) error {
 	return q.transition("attach to a multicast group", func() error {
 		g, err := q.multicastGroup(group)
@@ -46,7 +48,7 @@ func (q *QP) Attach(group Endpoint) error {
 	})
 }
 
-// Detach undoes Attach. Close does so for every group.
+// Detach removes the queue pair from a multicast group. Close removes it from all of its groups.
 func (q *QP) Detach(group Endpoint) error {
 	return q.transition("detach from a multicast group", func() error {
 		g, err := q.multicastGroup(group)

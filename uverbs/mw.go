@@ -9,12 +9,15 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// An MW is a memory window of type 2. It gives the peer of one queue pair access
-// to part of a region, under a key that a request can revoke: work.OpInvalidate
-// here, or work.OpSendInvalidate from the peer. Once revoked, it can be bound again.
-// It is also unbound when its region or queue pair is closed, or the latter is reset.
+// An MW is a memory window, of the kind that the verbs call type 2. Once it is bound, it gives the peer of one
+// queue pair access to part of a region, under a key of its own.
 //
-// Revoke each binding only once: Linux's rxe oopses on a window that is not bound.
+// This side revokes the key by posting [work.OpInvalidate], and the peer by posting [work.OpSendInvalidate]. The
+// window can then be bound again. It is also unbound when its region is closed, and when its queue pair is closed
+// or reset.
+//
+// Revoke each binding only once. On Soft-RoCE, invalidating a window that is not bound follows a null pointer in
+// the kernel.
 type MW struct {
 	node node
 	pd   *PD
@@ -60,7 +63,7 @@ func (s *windowSet) remove(w *MW) {
 
 var errNoWindows = fault.Unsupported("the device has no memory windows (see Features.Windows)")
 
-// NewMW creates a window that is not bound.
+// NewMW creates a memory window that is not yet bound. It needs Features.Windows.
 func (p *PD) NewMW() (*MW, error) {
 	w := &MW{pd: p}
 	w.node = node{kind: kindMW, name: p.Device().node.name + " MW", release: func() error {
@@ -111,9 +114,11 @@ func (w *MW) deallocate() error {
 	return w.pd.Device().kernel.DeallocMW(w.handle)
 }
 
-// Bind returns the request that binds the window to bytes from to to-1 of region,
-// which needs BindWindows. Post it on a queue pair made with QPConfig.Windows. Its
-// Remote, which has a new key, is what that queue pair's peer then uses.
+// Bind returns a request that binds the window to the range [from, to) of region, with the given remote rights. The
+// region must have the right [BindWindows].
+//
+// Post the request on a queue pair that was made with QPConfig.Windows. Then send the request's Remote, which has a
+// new key, to the peer of that queue pair.
 func (w *MW) Bind(region *MR, from, to int, access Access) (request work.Send, err error) {
 	err = w.node.do("bind", func() error {
 		if region == nil || region.pd != w.pd {
@@ -147,7 +152,7 @@ func (w *MW) Bind(region *MR, from, to int, access Access) (request work.Send, e
 // Close revokes the window's key and destroys it.
 func (w *MW) Close() error { return w.node.close() }
 
-// listAsBinder lets the PD's windows find the queue pair by its handle, or ends that.
+// listAsBinder adds the queue pair to those that the PD's windows can find by their handles, or removes it.
 func (q *QP) listAsBinder(listed bool) {
 	if set := &q.pd.windows; q.config.Windows {
 		_ = set.locked(func() error { // it cannot fail

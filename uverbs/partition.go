@@ -11,9 +11,11 @@ import (
 // rocePartitions is the table of every RoCE port.
 var rocePartitions = routing.Partitions{0xffff}
 
-// PKeys returns a port's table of partition keys, by index, up to the last that is in use. An unused
-// entry is 0. The top bit of a key marks a full member of the partition, and two limited members cannot
-// talk to each other. A RoCE port has only 0xffff. Number 0 is as for Port.
+// PKeys returns a port's table of InfiniBand partition keys, by index, up to the last entry that is in use. Port 0
+// stands for the first active port.
+//
+// An unused entry is 0. The top bit of a key marks the port as a full member of the partition; two limited members
+// cannot talk to each other. A RoCE port has only the key 0xffff.
 func (d *Device) PKeys(port int) (keys []uint16, err error) {
 	err = d.node.do("query partition keys", func() error {
 		attr, err := d.port(port)

@@ -14,24 +14,30 @@ import (
 	"github.com/pureverbs/pureverbs/internal/kernel"
 )
 
-// A Path says how packets are marked on their way to a peer.
+// A Path says how packets are marked on their way to a peer. The zero value works.
 type Path struct {
 	_ struct{}
 
-	TrafficClass uint8  // on RoCE v2 the IP header's DSCP, times 4, plus its ECN bits
-	FlowLabel    uint32 // 20 bits; on RoCE v2 it also picks the UDP source port, and rxe leaves it out of the header
-	HopLimit     uint8  // 64 by default; on RoCE the kernel may put its route's in its place
-	ServiceLevel uint8  // 0 to 15 on InfiniBand; on RoCE the priority, 0 to 7
+	// TrafficClass is on RoCE v2 the DSCP of the IP header times 4, plus the header's ECN bits.
+	TrafficClass uint8
+	// FlowLabel has 20 bits. On RoCE v2 it also selects the UDP source port. Soft-RoCE leaves it out of the header.
+	FlowLabel uint32
+	// HopLimit is 64 by default. On RoCE the kernel may replace it with the hop limit of its route.
+	HopLimit uint8
+	// ServiceLevel is from 0 to 15 on InfiniBand. On RoCE it is the Ethernet priority, from 0 to 7.
+	ServiceLevel uint8
 
-	// PKey is the key of the InfiniBand partition, with or without its top bit. By default a queue pair
-	// stays in that of its InitAttr. An address handle ignores it, and RoCE has only 0xffff.
+	// PKey is the key of the InfiniBand partition, with or without its top bit. By default a queue pair stays in
+	// the partition of its InitAttr. An address handle ignores PKey, and RoCE has only the key 0xffff.
 	PKey uint16
-	// Global puts a routing header on InfiniBand packets even within the subnet. RoCE always has one.
+	// Global puts a global routing header on InfiniBand packets even within the subnet. RoCE packets always have
+	// one.
 	Global bool
-	// SourcePathBits picks among the LIDs of an InfiniBand port that has several.
+	// SourcePathBits selects the source among the LIDs of an InfiniBand port that has several.
 	SourcePathBits uint8
-	// MaxGbps is the static rate, which limits how fast packets are sent; none by default. It is
-	// rounded up to a standard link rate, and again by the device to one that it has. rxe ignores it.
+	// MaxGbps limits how fast packets are sent, in Gb/s; the verbs call it the static rate. By default there is no
+	// limit. It is rounded up to a standard link rate, and the device rounds it up again to a rate that it has.
+	// Soft-RoCE ignores it.
 	MaxGbps float64
 }
 

@@ -5,8 +5,8 @@ import (
 	"github.com/pureverbs/pureverbs/internal/region"
 )
 
-// A PD is a protection domain. A queue pair can use only the regions, windows
-// and address handles of its own PD, and so can its peer.
+// A PD is a protection domain. A queue pair can use only the regions, windows and address handles of its own PD.
+// Likewise, its peer can access only the regions and windows of that PD.
 type PD struct {
 	node    node
 	id      provider.PD
@@ -29,8 +29,8 @@ func (d *Device) NewPD() (*PD, error) {
 	return p, nil
 }
 
-// Device returns the device of the domain.
+// Device returns the device on which the protection domain was made.
 func (p *PD) Device() *Device { return p.node.device }
 
-// Close closes the domain and everything in it.
+// Close closes every object of the protection domain, and then the domain.
 func (p *PD) Close() error { return p.node.close() }

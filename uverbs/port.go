@@ -11,7 +11,7 @@ import (
 // PortState is the logical state of a port. Only an active port carries data.
 type PortState uint8
 
-// The states of a port. Those between down and active wait for an InfiniBand subnet manager.
+// The states of a port. In PortInit and PortArmed, an InfiniBand port waits for its subnet manager.
 const (
 	PortDown   PortState = abi.PortStateDown
 	PortInit   PortState = abi.PortStateInit
@@ -31,20 +31,20 @@ func nameOf[T ~uint8](names map[T]string, value T, kind string) string {
 	return fmt.Sprintf("%s %d", kind, uint8(value))
 }
 
-// PortAttr is the state of a port.
+// PortAttr holds the state and the limits of a port.
 type PortAttr struct {
 	_ struct{}
 
-	Number     int // from 1
+	Number     int // counted from 1
 	State      PortState
-	Ethernet   bool    // RoCE, as against InfiniBand or EFA
-	MTU        int     // bytes of payload in a packet
-	MaxMTU     int     // the most that the hardware can do
-	MaxMessage uint32  // bytes in one request, as the device states it
-	Gbps       float64 // data rate of all lanes together, or 0 if unknown
-	LID        uint16  // InfiniBand only
-	PKeys      int     // entries in the partition key table
-	NeedsGRH   bool    // whether every InfiniBand packet needs a routing header, and so the peer's GID
+	Ethernet   bool    // true on RoCE, and false on InfiniBand and EFA
+	MTU        int     // the largest payload of a packet at present, in bytes
+	MaxMTU     int     // the largest MTU that the hardware allows
+	MaxMessage uint32  // the most bytes in one request, as the device states it
+	Gbps       float64 // the data rate of all lanes together, or 0 if unknown
+	LID        uint16  // the port's address within its subnet, on InfiniBand only
+	PKeys      int     // how many entries the table of partition keys has
+	NeedsGRH   bool    // whether every InfiniBand packet needs a global routing header, and so the peer's GID
 }
 
 var (
@@ -52,7 +52,8 @@ var (
 	lanes    = map[uint8]float64{1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
 )
 
-// Port returns the state of a port. Number 0 is the first active one, or else the first.
+// Port returns the state of a port. Ports are numbered from 1. The number 0 stands for the first active port, or
+// for port 1 if none is active.
 func (d *Device) Port(number int) (port PortAttr, err error) {
 	err = d.node.do("query port", func() error {
 		port, err = d.port(number)
@@ -86,8 +87,8 @@ func (d *Device) port(number int) (PortAttr, error) {
 	}, nil
 }
 
-// Counters returns a port's counters, standard and hardware-specific, under the
-// kernel's names. Hardware counters may be some milliseconds old. Number 0 is as for Port.
+// Counters returns a port's standard and hardware-specific counters, under the kernel's names. Port 0 stands for
+// the first active port. Hardware counters may be some milliseconds old.
 func (d *Device) Counters(port int) (counters map[string]uint64, err error) {
 	err = d.node.do("read counters", func() error {
 		attr, err := d.port(port)

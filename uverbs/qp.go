@@ -10,8 +10,8 @@ import (
 	"github.com/pureverbs/pureverbs/internal/provider"
 )
 
-// A QP is a queue pair: a send queue and a receive queue. A new one is in
-// StateInit, where it takes receives; Connect or Activate lets it send.
+// A QP is a queue pair: a send queue and a receive queue. A new queue pair is in [StateInit], in which the program
+// can post receives. It can send after [QP.Connect], or on a transport without connections after [QP.Activate].
 type QP struct {
 	send    gate[sender]
 	failure atomic.Pointer[failure]
@@ -26,7 +26,7 @@ type QP struct {
 	service provider.Service // of config.Transport
 	handle  uint64
 	number  uint32
-	// connection is the latest. Pollers read it, who cannot take mu.
+	// connection is the latest connection. It is atomic because pollers read it, and they cannot take mu.
 	connection atomic.Pointer[connection]
 	// mayHoldShared is set from when an adapter can receive into the SRQ's buffers until it says that it has stopped.
 	mayHoldShared atomic.Bool
@@ -166,11 +166,15 @@ func (q *QP) Number() uint32 { return q.number }
 // PD returns the queue pair's protection domain.
 func (q *QP) PD() *PD { return q.pd }
 
-// Config returns the settings that the queue pair was made with, with the limits filled in.
+// Config returns the settings that the queue pair was made with, with the defaults filled in.
 func (q *QP) Config() QPConfig { return q.config }
 
-// Close destroys the queue pair and returns all its buffers to the program. Its
-// completions that are not polled yet are dropped, except those for an SRQ's buffers.
+// Close destroys the queue pair, and returns the buffers of all its requests to the program. Its completions that
+// have not been polled are dropped, except those for the buffers of an SRQ.
+//
+// A ConnectX takes a buffer from the SRQ at a message's first packet. If the queue pair is closed or reset before
+// the last packet, that buffer never completes, and the SRQ stays one short. To get the buffer back, call
+// [QP.Drain] first.
 func (q *QP) Close() error { return q.node.close() }
 
 func (q *QP) kill(reason error) {

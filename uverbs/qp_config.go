@@ -10,59 +10,66 @@ import (
 	"github.com/pureverbs/pureverbs/internal/provider"
 )
 
-// QPConfig configures a queue pair. Only a CQ is required. The queue pair holds a
-// program to exactly these limits on every device, whatever its rings could take.
+// QPConfig configures a queue pair. Only a CQ is required. On every device, a post is held to exactly the limits
+// that are set here, even if the device's rings could take more.
 type QPConfig struct {
 	_ struct{}
 
+	// Transport is the kind of service; RC by default.
 	Transport Transport
-	// SendCQ and RecvCQ get the completions. If one is nil, the other serves both.
+	// SendCQ and RecvCQ get the completions of the two queues. If one is nil, the other serves both.
 	SendCQ, RecvCQ *CQ
-	// SRQ, if set, supplies the receive buffers.
+	// SRQ, if set, supplies the receive buffers in place of a receive queue.
 	SRQ *SRQ
 
-	SendDepth  int // requests posted and not yet polled; 128 by default
-	RecvDepth  int // likewise
-	MaxSendSGE int // 4 by default
-	MaxRecvSGE int // 4 by default
-	MaxInline  int // bytes; 64 by default, none if negative
+	SendDepth  int // requests that can be posted and not yet polled; 128 by default
+	RecvDepth  int // receives that can be posted and not yet polled; 128 by default
+	MaxSendSGE int // ranges of memory in one work.Send; 4 by default
+	MaxRecvSGE int // ranges of memory in one work.Recv; 4 by default
+	MaxInline  int // bytes of inline data in one work.Send; 64 by default, and none if negative
 
 	// Port is the port to use; by default the first active one.
 	Port int
-	// Source selects the local address. By default it is the one on the route to Peer. Without such a
-	// route it is the one on the route to the endpoint that is connected to, unless Endpoint has been
-	// called before and had to choose: an address of this network namespace, RoCE v2 before v1, and
-	// IPv4 before IPv6, with link-local addresses last.
+	// Source selects the local address. By default it is the one on the route to Peer, or without such a route the
+	// one on the route to the endpoint that Connect is given.
+	//
+	// If QP.Endpoint is called before either is known, it has to choose without a route, and its choice stays. It
+	// prefers an address of this network namespace, RoCE v2 to v1, and IPv4 to IPv6, and takes link-local addresses
+	// last.
 	Source GID
-	// Peer is an address of the other side, if one is known beforehand. It is ignored unless a route
-	// from the port leads to it, so it may be the address of a management connection.
+	// Peer is an IP address of the other side, if one is known beforehand. It only guides the choice of Source. It
+	// is ignored unless a route from the port leads to it, so it may be the address of a management connection.
 	Peer netip.Addr
 
-	// Target holds the settings of a DCT.
+	// Target holds the settings of a DC target, and may be set only if Transport is DCT.
 	Target TargetConfig
 
-	// Windows allows requests that bind and invalidate windows. It enlarges the send ring of mlx5.
+	// Windows allows the requests that bind and invalidate memory windows. On mlx5 it enlarges the send ring.
 	Windows bool
-	// PlainDoorbell keeps mlx5 from writing small requests straight to the device
-	// (BlueFlame), which saves CPU time and costs latency.
+	// PlainDoorbell keeps mlx5 from writing small requests straight into the device (BlueFlame). Setting it saves
+	// CPU time, adds latency, and leaves one of the device's few BlueFlame registers to another queue pair.
 	PlainDoorbell bool
-	// SingleGoroutine promises that no two calls of PostSend or Reply overlap, nor two
-	// of PostRecv, which saves each a lock; an overlap is a data race. Close and the
-	// rest stay safe from any goroutine, and then take some microseconds longer.
+	// SingleGoroutine is the program's promise that no two calls of PostSend or Reply overlap, and no two calls of
+	// PostRecv. Those calls then take no lock, and an overlap is a data race. Close and the other methods stay safe
+	// from any goroutine, but take some microseconds longer.
 	SingleGoroutine bool
 }
 
-// TargetConfig holds the settings of a DC target, none of which can change later.
+// TargetConfig holds the settings of a DC target ([DCT]), none of which can change later. The zero value works.
 type TargetConfig struct {
 	_ struct{}
 
-	// Key is what every request must carry; see AH.DCDest. It is not part of the Endpoint.
-	Key  uint64
-	Deny Access // as in InitAttr
+	// Key is the number that every request to the target must carry. It is not part of the target's Endpoint, so
+	// give it to the initiators yourself, for AH.DCDest.
+	Key uint64
+	// Deny has the remote rights that the target refuses, even where a region grants them.
+	Deny Access
 	// Path marks the target's answers, and selects its partition.
 	Path Path
-	// MTU and RNRDelay are as in ReceiveAttr. The initiators must have the same MTU, which by default is the port's.
-	MTU      int
+	// MTU is the largest payload of a packet; by default the port's. The initiators must have the same MTU.
+	MTU int
+	// RNRDelay is how long an initiator waits before it repeats a send that found no receive posted, as in
+	// ReceiveAttr.
 	RNRDelay time.Duration
 }
 

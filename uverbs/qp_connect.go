@@ -12,61 +12,67 @@ import (
 	"github.com/pureverbs/pureverbs/internal/routing"
 )
 
-// ReceiveAttr holds the settings of StateReadyToReceive. UD and SRD have only Path.PKey, UC has
-// no MaxReads or RNRDelay, and a DCI has no Remote either.
+// ReceiveAttr holds the settings with which a queue pair enters [StateReadyToReceive]. RC uses them all. UC ignores
+// MaxReads and RNRDelay, and a DCI also ignores Remote. UD and SRD use only Path.PKey.
 type ReceiveAttr struct {
 	_ struct{}
 
+	// Remote is the endpoint of the peer's queue pair.
 	Remote Endpoint
-	Path   Path
-	// Source, if it has an address, replaces the local one that the queue pair would choose or has chosen.
+	// Path says how the packets to the peer are marked.
+	Path Path
+	// Source, if it has an address, replaces the local address that the queue pair would choose or has chosen.
 	Source GID
-	// MTU is the bytes in a packet: 256, 512, 1024, 2048 or 4096. Both sides must
-	// use the same. By default it is the smaller of the two endpoints'.
+	// MTU is the largest payload of a packet: 256, 512, 1024, 2048 or 4096 bytes. Both sides must use the same MTU.
+	// By default it is the smaller of the two endpoints' MTUs.
 	MTU int
-	// MaxReads is how many of the peer's reads and atomics are served at once; by default as Endpoint says.
+	// MaxReads is how many of the peer's reads and atomics are served at once. By default it is the number that
+	// QP.Endpoint offers: 16, or the device's limit if that is lower.
 	MaxReads int
-	// RNRDelay is how long the peer waits when no receive is posted here. It is
-	// rounded up to a step between 10 µs and 655 ms, and is 640 µs by default.
+	// RNRDelay is how long the peer waits before it repeats a send that found no receive posted here (RNR: receiver
+	// not ready). It is rounded up to a step between 10 µs and 655 ms, and is 640 µs by default.
 	RNRDelay time.Duration
 }
 
-// SendAttr holds the settings of StateReadyToSend. Only PSN counts on UC and UD, and on SRD also RNRRetries.
+// SendAttr holds the settings with which a queue pair enters [StateReadyToSend]. UC and UD use only PSN, and SRD
+// uses only PSN and RNRRetries.
 type SendAttr struct {
 	_ struct{}
 
-	// PSN is the first packet sequence number; by default as Endpoint says.
+	// PSN is the first packet sequence number. By default it is the one in this queue pair's Endpoint.
 	PSN *uint32
-	// AckTimeout is the wait for an acknowledgement. It is rounded up to 4.096 µs times
-	// a power of two. It is 2.1 s by default, and 268 ms on Soft-RoCE. A negative one waits for ever.
+	// AckTimeout is how long the device waits for the acknowledgement of a packet. It is rounded up to 4.096 µs
+	// times a power of two. The default is 2.1 s, or 268 ms on Soft-RoCE. With a negative value the device waits
+	// for ever.
 	AckTimeout time.Duration
-	// Retries is how often a packet is sent again after AckTimeout; 7 by default.
-	// Soft-RoCE takes 7 as RetryForever, so there the default is 6.
+	// Retries is how many times a packet is sent again after AckTimeout; 7 by default. Soft-RoCE takes 7 to mean
+	// for ever, so there the default is 6.
 	Retries Retries
-	// RNRRetries is how often a send is tried again if the peer has no receive posted; RetryForever by default.
+	// RNRRetries is how many times a send is repeated if the peer has no receive posted; RetryForever by default.
 	RNRRetries Retries
-	// MaxReads is how many reads and atomics are in flight at once. By default it is
-	// what the peer's Endpoint offers, or 1 if that does not say.
+	// MaxReads is how many of this side's reads and atomics can be in flight at once. By default it is the MaxReads
+	// of the peer's Endpoint, or 1 if that is 0.
 	MaxReads int
 }
 
-// ConnectConfig holds the settings of a connection. Its fields are those of ReceiveAttr and SendAttr.
+// ConnectConfig holds the settings of a connection. The zero value works. [ReceiveAttr] and [SendAttr] give the
+// range and the default of each field.
 type ConnectConfig struct {
 	_ struct{}
 
-	Path       Path
-	MTU        int
-	RNRDelay   time.Duration
-	AckTimeout time.Duration
-	Retries    Retries
-	RNRRetries Retries
-	// MaxReads is as in SendAttr. If it is above what Endpoint offers, as many of
-	// the peer's are served too, so give both sides the same.
+	Path       Path          // how packets are marked
+	MTU        int           // the largest payload of a packet, in bytes
+	RNRDelay   time.Duration // how long the peer waits when it finds no receive posted here
+	AckTimeout time.Duration // how long this side waits for an acknowledgement
+	Retries    Retries       // how many times it sends a packet again after AckTimeout
+	RNRRetries Retries       // how many times it repeats a send that finds no receive at the peer
+	// MaxReads is how many of this side's reads and atomics can be in flight at once. If it is above the number
+	// that QP.Endpoint offers, this side also serves that many of the peer's. So give both sides the same value.
 	MaxReads int
 }
 
-// Check returns an error for a setting that no queue pair would take. Connect does the same,
-// so it is for programs that want to know before they involve a peer.
+// Check returns an error for a setting that no queue pair would take. [QP.Connect] makes the same checks; call
+// Check to find a mistake before a peer is involved.
 func (c ConnectConfig) Check() error {
 	var mtuErr, readsErr error
 	if c.MTU != 0 {
@@ -95,10 +101,11 @@ func (q *QP) Endpoint() Endpoint {
 	return endpoint
 }
 
-// Connect takes an RC or UC queue pair from StateInit or StateReset to
-// StateReadyToSend. remote may be its own Endpoint. It sends nothing to the peer,
-// which must connect too before the retries of the first request run out. On RoCE it
-// waits up to a second for the peer's link-layer address.
+// Connect takes an RC or UC queue pair from [StateInit] or [StateReset] to [StateReadyToSend], with remote as its
+// peer. remote may be the queue pair's own Endpoint.
+//
+// Connect sends nothing to the peer. The peer must connect too, before the retries of this side's first request run
+// out. On RoCE, Connect waits up to a second while the kernel finds the peer's link-layer address.
 func (q *QP) Connect(remote Endpoint, config ConnectConfig) error {
 	return q.transition("connect", func() error {
 		if q.service.Addressed {
@@ -109,12 +116,15 @@ func (q *QP) Connect(remote Endpoint, config ConnectConfig) error {
 	})
 }
 
-// Activate takes a UD, SRD or DCI queue pair from StateInit or StateReset to StateReadyToSend.
+// Activate takes a UD, SRD or DCI queue pair from [StateInit] or [StateReset] to [StateReadyToSend]. These
+// transports have no connection, so each request names its destination.
 func (q *QP) Activate() error { return q.ActivateWith(ConnectConfig{}) }
 
-// ActivateWith is Activate with settings. SRD takes RNRRetries. A DCI takes all but RNRDelay,
-// has 16 reads in flight by default, and must have the MTU of its targets. Its Path selects
-// the partition, and on some adapters the priority; the rest comes from each request's AH.
+// ActivateWith is like [QP.Activate], but takes settings. UD uses only Path.PKey, and SRD also RNRRetries.
+//
+// A DCI uses every setting but RNRDelay. It has up to 16 reads in flight by default, and must have the same MTU as
+// its targets. Its Path selects the partition, and on some adapters the priority. The rest of the path comes from
+// the address handle of each request.
 func (q *QP) ActivateWith(config ConnectConfig) error {
 	return q.transition("activate", func() error {
 		switch {
@@ -159,7 +169,8 @@ func (q *QP) climb(receive ReceiveAttr, send modification) error {
 	return q.toReadyToSend(send)
 }
 
-// ReadyToReceive moves a queue pair from StateInit to StateReadyToReceive.
+// ReadyToReceive moves a queue pair from [StateInit] to [StateReadyToReceive]. It is the first half of
+// [QP.Connect], for handshakes that need the two halves apart.
 func (q *QP) ReadyToReceive(attr ReceiveAttr) error {
 	return q.transition("make ready to receive", func() error {
 		if err := needState(q.state, "call Reset and Init first", StateInit); err != nil {
@@ -247,7 +258,8 @@ func (q *QP) routeTo(attr ReceiveAttr) (route, error) {
 	return d.newRoute(q.port, want, attr.Remote, attr.Path)
 }
 
-// ReadyToSend moves a queue pair from StateReadyToReceive to StateReadyToSend.
+// ReadyToSend moves a queue pair from [StateReadyToReceive] to [StateReadyToSend]. It is the second half of
+// [QP.Connect].
 func (q *QP) ReadyToSend(attr SendAttr) error {
 	return q.transition("make ready to send", func() error {
 		if err := needState(q.state, "call ReadyToReceive first", StateReadyToReceive); err != nil {

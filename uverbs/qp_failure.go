@@ -35,8 +35,9 @@ var (
 const repeatHint = "If the key is right, the likely cause is a fault of Soft-RoCE, which refuses a read that is " +
 	"sent again after an empty write; put at least one byte into writes that follow reads"
 
-// Err returns the first cause of the queue pair's failure, or nil if it knows of
-// none. It learns from polled completions and from events. Reset, Resume and Recover clear it.
+// Err returns the first cause of the queue pair's failure, or nil if no failure is known. The queue pair learns of
+// a failure from the device's events, and from completions as they are polled. Reset, Resume and Recover clear the
+// cause.
 func (q *QP) Err() error {
 	f := q.failure.Load()
 	switch {
@@ -143,9 +144,9 @@ func (q *QP) flushReceives() {
 	})
 }
 
-// Drain fails the queue pair, and waits until the device has given back the buffers
-// of all its requests. Their completions stay in the CQs, to be polled as usual. If
-// Drain returns an error, Close gets the buffers back.
+// Drain moves the queue pair to [StateError], and waits until the device has given back the buffers of all its
+// requests. The completions of those requests stay in the CQs, to be polled as usual. If Drain returns an error,
+// call Close to get the buffers back.
 func (q *QP) Drain(ctx context.Context) error {
 	if err := q.Fail(); err != nil {
 		return err
@@ -167,9 +168,12 @@ func (q *QP) Drain(ctx context.Context) error {
 	})
 }
 
-// Recover makes a DCI, SRD or UD queue pair usable again after a failure, with its number and settings
-// as they were. It drains it first, so its pending requests and receives complete as flushed, and their
-// completions stay in the CQs. Posts from other goroutines meanwhile are flushed, or refused with ErrState.
+// Recover makes a DCI, SRD or UD queue pair usable again after a failure. The queue pair keeps its number and its
+// settings.
+//
+// Recover first drains the queue pair, so the pending requests and receives complete as flushed, and their
+// completions stay in the CQs. A request that another goroutine posts meanwhile is flushed too, or is refused with
+// [ErrState].
 func (q *QP) Recover(ctx context.Context) error {
 	err := q.transition("recover", func() error {
 		switch {

@@ -10,12 +10,15 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// PostSend hands requests to the device, in order and with one doorbell. It never
-// blocks, and allocates nothing unless it fails. It stops at the first request that
-// it refuses, and returns how many it posted before: those go ahead.
+// PostSend hands requests to the device, in order and with one doorbell. It never blocks, and allocates nothing
+// unless it fails. If it refuses a request, it returns the reason and the number of requests before that one. Those
+// have been posted, and the device carries them out.
 //
-// A request holds its place in the queue until its completion, or that of a later
-// request if they complete in order, has been polled. On a failed queue pair, requests complete as flushed.
+// A request keeps its slot in the send queue until its completion has been polled. Where requests complete in
+// order, the completion of a later request frees the slot too. While all slots are taken, the error is
+// [ErrQueueFull].
+//
+// A queue pair that has failed still takes requests, and completes them with [work.StatusFlushed].
 func (q *QP) PostSend(reqs ...work.Send) (posted int, err error) {
 	g := &q.send
 	memorder.Posting()
@@ -46,8 +49,8 @@ func sendRefused(posted int, err error, q *QP, total int) (int, error) {
 	return posted, q.node.refused("post send", posted, total, err)
 }
 
-// PostRecv hands the device buffers for incoming messages, which fill them in
-// order. Its results are as for PostSend.
+// PostRecv hands the device buffers for incoming messages. Each message takes one work.Recv, in the order of
+// posting. PostRecv never blocks, and reports a refused request as [QP.PostSend] does.
 func (q *QP) PostRecv(reqs ...work.Recv) (posted int, err error) {
 	g := &q.recv
 	memorder.Posting()

@@ -6,8 +6,8 @@ import (
 	"github.com/pureverbs/pureverbs/abi"
 )
 
-// QPAttr is the state of a queue pair and the settings in force, as its device
-// reports them. Those that its state or transport lacks are zero.
+// QPAttr holds the state of a queue pair and the settings in force, as its device reports them. A setting that the
+// state or the transport lacks is zero. [InitAttr], [ReceiveAttr] and [SendAttr] explain the fields.
 type QPAttr struct {
 	_ struct{}
 
@@ -18,18 +18,18 @@ type QPAttr struct {
 	QKey      uint32
 
 	Source GID
-	// Remote has the peer's addresses and number. Its PSN is the next that is expected.
+	// Remote has the peer's addresses and queue pair number. Its PSN is the next one that this side expects.
 	Remote Endpoint
 	Path   Path
 	MTU    int
-	PSN    uint32 // of this side; some devices advance it as they send
+	PSN    uint32 // this side's packet sequence number, which some devices advance as they send
 
 	RNRDelay       time.Duration
 	AckTimeout     time.Duration
 	Retries        Retries
 	RNRRetries     Retries
-	MaxReadsIssued int
-	MaxReadsServed int
+	MaxReadsIssued int // SendAttr.MaxReads
+	MaxReadsServed int // ReceiveAttr.MaxReads
 }
 
 // Query asks the device for the queue pair's state and settings.

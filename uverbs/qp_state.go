@@ -18,7 +18,7 @@ import (
 // State is the state of a queue pair.
 type State uint8
 
-// The states, each with the call that leads to it.
+// The states of a queue pair, each with the calls or the failure that lead to it.
 const (
 	StateReset          State = abi.QPStateReset // Reset
 	StateInit           State = abi.QPStateInit  // NewQP or Init
@@ -37,31 +37,33 @@ var stateNames = map[State]string{
 // String returns the state in words.
 func (s State) String() string { return nameOf(stateNames, s, "state") }
 
-// DefaultQKey is the Q_Key of a datagram queue pair unless InitAttr sets another.
-// It is the one that rdma-core's examples and perftest use.
+// DefaultQKey is the Q_Key of a UD or SRD queue pair, unless [InitAttr] sets another. A queue pair takes only the
+// datagrams that carry its Q_Key. This is the value that rdma-core's examples and perftest use.
 const DefaultQKey = 0x11111111
 
-// InitAttr holds the settings of StateInit.
+// InitAttr holds the settings with which a queue pair enters [StateInit].
 type InitAttr struct {
 	_ struct{}
 
-	Port int    // by default that of the QPConfig
-	Deny Access // remote rights to refuse even where a region grants them
-	QKey uint32 // UD and SRD: the key that a datagram must carry; DefaultQKey by default
+	Port int    // the device's port; by default that of the QPConfig
+	Deny Access // the remote rights that the queue pair refuses, even where a region grants them
+	QKey uint32 // on UD and SRD, the key that a datagram must carry; DefaultQKey by default
 
-	// PKey or PKeyIndex selects the InfiniBand partition, by its key or by its index in Device.PKeys. With both
-	// zero it is the first partition of which the port is a full member. To insist on entry 0, give its key.
+	// PKey selects the InfiniBand partition by its key, and PKeyIndex by its index in Device.PKeys. Set at most one
+	// of them. If both are zero, the queue pair is in the first partition of which the port is a full member. To
+	// select entry 0 regardless, set PKey to that entry's key.
 	PKey      uint16
 	PKeyIndex int
 }
 
-// UpdateAttr holds the settings that can change while a queue pair runs. Zero fields stay as they are.
+// UpdateAttr holds the settings that [QP.Update] can change while a queue pair runs. A zero field leaves its
+// setting as it is.
 type UpdateAttr struct {
 	_ struct{}
 
-	Deny     *Access       // RC and UC: replaces InitAttr.Deny
-	QKey     uint32        // UD and SRD
-	RNRDelay time.Duration // RC: replaces ReceiveAttr.RNRDelay
+	Deny     *Access       // on RC and UC, replaces InitAttr.Deny
+	QKey     uint32        // on UD and SRD, replaces InitAttr.QKey
+	RNRDelay time.Duration // on RC, replaces ReceiveAttr.RNRDelay
 }
 
 var errFixedTarget = fault.Unsupported("a DC target keeps its state and settings until it is closed; close it, and make another")
@@ -121,7 +123,8 @@ func needState(have State, remedy string, want ...State) error {
 	return fault.Explain(ErrState, "the queue pair is in state %q, but must be in %q; %s", have, want[0], remedy)
 }
 
-// Init moves a queue pair from StateReset to StateInit, or changes the settings of one that is there.
+// Init moves a queue pair from [StateReset] to [StateInit], or changes the settings of a queue pair that is in
+// StateInit already.
 func (q *QP) Init(attr InitAttr) error {
 	return q.transition("init", func() error {
 		if err := needState(q.state, "call Reset first", StateReset, StateInit); err != nil {
@@ -239,8 +242,8 @@ func (q *QP) Update(attr UpdateAttr) error {
 	})
 }
 
-// Pause stops the send queue after the requests that have begun, and raises
-// EventQPPaused then. Later requests wait for Resume. It needs Features.Pause.
+// Pause stops the send queue. Requests that have begun run to their end, and the device then raises
+// [EventQPPaused]. The other requests wait for [QP.Resume]. Pause needs Features.Pause.
 func (q *QP) Pause() error {
 	return q.transition("pause", func() error {
 		if !q.node.device.features.Pause || q.service.SendOnly || q.service.Target {
@@ -259,7 +262,7 @@ func (q *QP) Pause() error {
 	})
 }
 
-// Resume lets a queue pair in StatePaused or StateSendError send again.
+// Resume lets a queue pair in [StatePaused] or [StateSendError] send again.
 func (q *QP) Resume() error {
 	return q.transition("resume", func() error {
 		resp, err := q.node.device.provider.QueryQP(q.queue)
@@ -283,7 +286,8 @@ func (q *QP) Resume() error {
 	})
 }
 
-// Fail moves the queue pair to StateError. Its pending requests, and any later ones, complete as flushed.
+// Fail moves the queue pair to [StateError]. Its pending requests, and any later ones, complete with
+// [work.StatusFlushed]. Unlike [QP.Drain], Fail does not wait for that.
 func (q *QP) Fail() error {
 	return q.transition("fail", func() error {
 		if q.service.Target {
@@ -297,9 +301,11 @@ func (q *QP) Fail() error {
 	})
 }
 
-// Reset returns the queue pair to StateReset, from where it can be connected anew
-// with a new Endpoint. Pending requests and completions are dropped as by Close.
-// It takes no receives until Init, or Connect or Activate, which keep the last InitAttr.
+// Reset returns the queue pair to [StateReset], from which it can be connected again, with a new Endpoint. It drops
+// pending requests and completions as [QP.Close] does.
+//
+// The queue pair then takes no receives until a call of Init, Connect or Activate. The last two use the InitAttr
+// that the queue pair had before.
 func (q *QP) Reset() error {
 	return q.transition("reset", func() error {
 		if q.service.Target {

@@ -50,9 +50,9 @@ const (
 	hugePage  = 2 << 20
 )
 
-// Alloc allocates size zeroed bytes on the Go heap and registers them. They start
-// on a cache line, on a page if they fill one, and from 4 MiB on use huge pages
-// where the kernel has them.
+// Alloc allocates size zeroed bytes on the Go heap, and registers them as a memory region. The memory is aligned to
+// a cache line, or to a page if it is at least that large. From 4 MiB on, it uses huge pages where the kernel has
+// them.
 func (p *PD) Alloc(size int, access Access) (*MR, error) {
 	return p.newMR("allocate memory", func() (*registration, error) {
 		system := p.Device().kernel.System
@@ -85,20 +85,24 @@ func allocAligned(size, alignment int) []byte {
 	return block[start : start+size : start+size]
 }
 
-// Register registers the caller's memory, from the Go heap or from mmap. It must
-// hold no Go pointers, and a mapping must stay until the region is closed.
+// Register registers buf as a memory region. The memory may come from the Go heap or from mmap. It must hold no Go
+// pointers, and a mapping must stay until the region is closed.
+//
+// Registering is a system call that pins pages, so register once and reuse the region. Past the limit on locked
+// memory, the error matches [ErrMemlock].
 func (p *PD) Register(buf []byte, access Access) (*MR, error) {
 	return p.newMR("register memory", func() (*registration, error) { return p.register(buf, kernel.Address(buf), access, region.Registered) })
 }
 
-// RegisterAt is Register with the address by which requests and peers name the
-// first byte. addr must have the same offset within a page as buf.
+// RegisterAt is like [PD.Register], but requests and peers name the region's first byte by addr, and not by its
+// address in the process. addr must have the same offset within a page as buf.
 func (p *PD) RegisterAt(buf []byte, addr uint64, access Access) (*MR, error) {
 	return p.newMR("register memory", func() (*registration, error) { return p.register(buf, addr, access, region.Registered) })
 }
 
-// RegisterDeviceMemory registers length bytes at an address outside the Go heap that the CPU need not be able to
-// read, such as GPU memory with nvidia-peermem. The library never touches it, so the region's Bytes is nil.
+// RegisterDeviceMemory registers length bytes at an address outside the Go heap, such as GPU memory from cudaMalloc
+// with the module nvidia-peermem. The CPU need not be able to read that memory. The library never touches it, and
+// the region's Bytes is nil.
 func (p *PD) RegisterDeviceMemory(addr uintptr, length uint64, access Access) (*MR, error) {
 	return p.newMR("register device memory", func() (*registration, error) {
 		if addr == 0 || length > math.MaxInt || addr+uintptr(length) < addr {
@@ -174,8 +178,9 @@ func (p *PD) registerAgain(old *registration, memory []byte, access Access) (*re
 	return p.register(old.memory, old.iova, access, old.kind)
 }
 
-// RegisterDMABuf registers length bytes at offset of a dma-buf, such as GPU
-// memory. The region's addresses are the offsets. The caller may close fd afterwards.
+// RegisterDMABuf registers length bytes at an offset of a dma-buf, which is how the kernel shares memory such as a
+// GPU's through a file descriptor. The region's addresses are the offsets in the dma-buf. The caller may close fd
+// afterwards. RegisterDMABuf needs Features.DMABuf.
 func (p *PD) RegisterDMABuf(fd int, offset, length uint64, access Access) (*MR, error) {
 	return p.newMR("register a dma-buf", func() (*registration, error) {
 		d := p.Device()

@@ -10,8 +10,9 @@ import (
 	"github.com/pureverbs/pureverbs/internal/routing"
 )
 
-// Source returns the GID that a queue pair on a port sends from, and the most bytes that a packet
-// from it can carry. want and peer are as Source and Peer in QPConfig, and may be zero. Port 0 is as for Port.
+// Source returns the GID that a queue pair on a port would send from, and the largest payload of a packet from that
+// GID. want and peer have the meaning of Source and Peer in [QPConfig], and may be zero. Port 0 stands for the
+// first active port.
 func (d *Device) Source(port int, want GID, peer netip.Addr) (source GID, mtu int, err error) {
 	err = d.node.do("choose a source", func() error {
 		attr, err := d.port(port)

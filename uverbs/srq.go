@@ -10,16 +10,17 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// SRQConfig configures a shared receive queue.
+// SRQConfig configures a shared receive queue. The zero value works.
 type SRQConfig struct {
 	_ struct{}
 
 	Depth  int // receives that can be pending; 128 by default
-	MaxSGE int // elements in one receive; 4 by default
+	MaxSGE int // ranges of memory in one receive; 4 by default
 }
 
-// An SRQ is a shared receive queue: buffers for messages to any of the queue
-// pairs that were made with it. Each completes on the RecvCQ of its queue pair.
+// An SRQ is a shared receive queue. It holds buffers for the messages to all the queue pairs that were made with
+// it, so that each of them needs none of its own. A receive completes on the RecvCQ of the queue pair whose message
+// it took.
 type SRQ struct {
 	gate   gate[receiver]
 	config SRQConfig // guarded by the gate's lock
@@ -29,7 +30,7 @@ type SRQ struct {
 	handle uint64
 }
 
-// NewSRQ creates a shared receive queue.
+// NewSRQ creates a shared receive queue. It needs Features.SRQ.
 func (p *PD) NewSRQ(config SRQConfig) (*SRQ, error) {
 	d := p.Device()
 	s := &SRQ{pd: p, handle: d.events.newHandle()}
@@ -68,7 +69,8 @@ func (s *SRQ) release() error {
 	return destroy(s.queue)
 }
 
-// PostRecv is as for a queue pair.
+// PostRecv hands the device buffers for incoming messages. It never blocks, and reports a refused request as
+// [QP.PostSend] does.
 func (s *SRQ) PostRecv(reqs ...work.Recv) (posted int, err error) {
 	g := &s.gate
 	memorder.Posting()
@@ -90,8 +92,8 @@ func (s *SRQ) Config() SRQConfig {
 	return s.config
 }
 
-// SetLimit asks for one EventSRQLimit, when a message leaves fewer than limit
-// receives in the queue. Zero withdraws the request.
+// SetLimit asks for one [EventSRQLimit], which the device raises when a message leaves fewer than limit receives in
+// the queue. A limit of 0 withdraws the request.
 func (s *SRQ) SetLimit(limit int) error {
 	return s.node.do("set limit", func() error {
 		if depth := s.Config().Depth; limit < 0 || limit > depth {
@@ -101,7 +103,7 @@ func (s *SRQ) SetLimit(limit int) error {
 	})
 }
 
-// Limit returns the limit that is in force, which is 0 once its event has fired.
+// Limit returns the limit that [SRQ.SetLimit] has set, or 0 once its event has been raised.
 func (s *SRQ) Limit() (limit int, err error) {
 	err = s.node.do("query", func() error {
 		resp, err := s.node.device.kernel.QuerySRQ(s.queue.Handle())
@@ -111,7 +113,7 @@ func (s *SRQ) Limit() (limit int, err error) {
 	return limit, err
 }
 
-// Resize changes the depth and keeps the pending receives.
+// Resize changes the depth of the queue, and keeps the pending receives. It needs Features.SRQResize.
 func (s *SRQ) Resize(depth int) error {
 	return s.node.do("resize", func() error {
 		d := s.node.device
@@ -143,7 +145,7 @@ func (s *SRQ) Resize(depth int) error {
 	})
 }
 
-// Close closes the queue, and first the queue pairs that use it.
+// Close closes the queue pairs that use the queue, and then the queue.
 func (s *SRQ) Close() error { return s.node.close() }
 
 func (s *SRQ) react(event *Event) {

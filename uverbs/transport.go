@@ -8,25 +8,26 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// Transport is the kind of service that a queue pair gives.
+// Transport is the kind of service that a queue pair gives. [Device.Supports] says which ones a device has.
 type Transport uint8
 
 const (
-	// RC is a reliable connection. It has every operation.
+	// RC is a reliable connection to one peer. It keeps requests in order, and has every operation.
 	RC = Transport(provider.RC)
-	// UC is an unreliable connection. It sends and writes, and may lose whole messages.
+	// UC is an unreliable connection to one peer. It has sends and writes, and may lose whole messages.
 	UC = Transport(provider.UC)
-	// UD is unreliable datagrams of at most one packet, to and from anybody.
+	// UD carries unreliable datagrams, to and from any number of peers. A datagram is a send of at most one packet.
 	UD = Transport(provider.UD)
-	// SRD is EFA's scalable reliable datagrams: sends, and on most devices reads and writes, to anybody.
-	// They arrive and complete in any order, as do the bytes of one write, so only a completion
-	// proves arrival. A request that fails at its peer leaves the queue pair usable.
+	// SRD is EFA's transport of scalable reliable datagrams, to and from any number of peers. It has sends, and on
+	// most devices reads and writes. Requests arrive and complete in any order, as do the bytes of one write, so
+	// only a completion proves arrival. A request that fails at its peer leaves the queue pair usable.
 	SRD = Transport(provider.SRD)
-	// DCI is an initiator of ConnectX's dynamically connected transport. It sends, writes, reads and
-	// does atomics, reliably and in order, to any DCT. A failed request fails it; see QP.Recover.
+	// DCI is an initiator of ConnectX's dynamically connected (DC) transport. It posts sends, writes, reads and
+	// atomics to any number of DC targets, reliably and in order. A request that fails also fails the initiator,
+	// until QP.Recover.
 	DCI = Transport(provider.DCI)
-	// DCT is a target that serves any number of DCIs. It posts no sends, and takes its receives from
-	// an SRQ. It is ready when NewQP returns, and stays so until Close, whatever an initiator does.
+	// DCT is a DC target, which serves any number of initiators. It posts no sends, and takes its receives from an
+	// SRQ. It is ready when NewQP returns, and stays ready until Close, whatever an initiator does.
 	DCT = Transport(provider.DCT)
 )
 
@@ -82,17 +83,18 @@ func (d *Device) operations(service provider.Service) provider.OpSet {
 // has reports whether the queue pair's transport has an attribute, which is one of abi.QPAttr*.
 func (q *QP) has(attr uint32) bool { return q.service.Attrs&attr != 0 }
 
-// OpLimits are the limits of one operation on one queue pair.
+// OpLimits holds the limits on one request of one operation, as [QP.Limits] returns them.
 type OpLimits struct {
 	_ struct{}
 
-	MaxLen    uint32 // bytes in one request
-	MaxSGE    int
-	MaxInline int // bytes
+	MaxLen    uint32 // bytes that the request moves
+	MaxSGE    int    // ranges of memory in its Local
+	MaxInline int    // bytes in its Inline
 }
 
-// Limits returns what one send, write or read may hold, which on EFA differs among them.
-// It is zero for an operation that the queue pair cannot post.
+// Limits returns how much data one request of an operation may carry on this queue pair. On EFA, sends have other
+// limits than reads and writes. An operation without data of its own, such as a flush, has only a MaxLen. The
+// result is zero for an operation that the device or the transport lacks.
 func (q *QP) Limits(op work.Op) OpLimits {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -103,8 +105,15 @@ func (q *QP) Limits(op work.Op) OpLimits {
 	if own, limited := q.service.Limits[op]; limited {
 		limits = OpLimits{MaxLen: min(limits.MaxLen, own.MaxLen), MaxSGE: min(limits.MaxSGE, int(own.MaxSGE)), MaxInline: min(limits.MaxInline, int(own.MaxInline))}
 	}
-	if op == work.OpRead {
+	switch op {
+	case work.OpRead:
 		limits.MaxInline = 0
+	case work.OpFetchAdd, work.OpCompareSwap:
+		limits = OpLimits{MaxLen: provider.WordSize, MaxSGE: 1}
+	case work.OpAtomicWrite:
+		limits = OpLimits{MaxLen: provider.WordSize, MaxInline: provider.WordSize}
+	case work.OpBind, work.OpInvalidate, work.OpFlush:
+		limits.MaxSGE, limits.MaxInline = 0, 0
 	}
 	return limits
 }

@@ -9,13 +9,14 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// Retries is a number of retries, from 1 to 6 or one of the constants. Zero stands for the default.
+// Retries is a number of retries: from 1 to 6, or one of the constants. Zero selects the default.
 type Retries int
 
 const (
-	// NoRetries fails a request at the first attempt.
+	// NoRetries fails a request if its first attempt fails.
 	NoRetries Retries = -1
-	// RetryForever never gives up. For transport retries, hardware takes it as 7.
+	// RetryForever, as RNRRetries, never gives up. As the Retries after a timeout, it means 7 retries on hardware,
+	// and no limit on Soft-RoCE.
 	RetryForever Retries = 7
 )
 

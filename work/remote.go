@@ -7,17 +7,16 @@ import (
 	"github.com/pureverbs/pureverbs/internal/stored"
 )
 
-// A Remote is a range of a peer's registered memory. The owner makes one with
-// uverbs.MR.Remote and sends it over; whoever holds it has the region's rights.
+// A Remote is a range of a peer's registered memory. The owner of the memory makes one with uverbs.MR.Remote, and
+// sends it to the peer. Whoever holds it has the rights of the whole region.
 type Remote struct {
-	Addr uint64 // address within the region
+	Addr uint64 // the address of the first byte
 	Len  uint64 // length in bytes
 	Key  uint32 // remote key of the region
 }
 
-// Slice returns bytes from to to-1 of r. Bounds outside r give the zero Remote,
-// to which a post of any data is refused; they never panic, since r often comes
-// from a peer.
+// Slice returns the range [from, to) of r. Because r often comes from a peer, Slice never panics. For bounds
+// outside r it returns the zero Remote, with which a post refuses any request that has data.
 func (r Remote) Slice(from, to int) Remote {
 	if from < 0 || to < from || uint64(to) > r.Len {
 		return Remote{}
@@ -27,8 +26,7 @@ func (r Remote) Slice(from, to int) Remote {
 
 var remoteForm = stored.Form{Kind: "region", Version: 1, Size: 20, Fields: 3}
 
-// AppendBinary appends the 22-byte form of r, which every later release reads.
-// It never fails.
+// AppendBinary appends the 22-byte binary form of r to b, and never fails. Every later release reads this form.
 func (r Remote) AppendBinary(b []byte) ([]byte, error) {
 	b = remoteForm.AppendHeader(b)
 	b = binary.BigEndian.AppendUint64(b, r.Addr)
@@ -36,10 +34,10 @@ func (r Remote) AppendBinary(b []byte) ([]byte, error) {
 	return binary.BigEndian.AppendUint32(b, r.Key), nil
 }
 
-// MarshalBinary returns the form of AppendBinary.
+// MarshalBinary returns the binary form that [Remote.AppendBinary] writes.
 func (r Remote) MarshalBinary() ([]byte, error) { return r.AppendBinary(nil) }
 
-// UnmarshalBinary reads the form of AppendBinary.
+// UnmarshalBinary reads the binary form that [Remote.AppendBinary] writes.
 func (r *Remote) UnmarshalBinary(b []byte) error {
 	b, err := remoteForm.Body(b)
 	if err != nil {
@@ -54,10 +52,10 @@ func (r Remote) String() string {
 	return fmt.Sprintf("%saddr=%#x,len=%d,key=%#x", remoteForm.Prefix(), r.Addr, r.Len, r.Key)
 }
 
-// MarshalText returns the form of String, which every later release reads.
+// MarshalText returns the same text as [Remote.String]. Every later release reads this form.
 func (r Remote) MarshalText() ([]byte, error) { return []byte(r.String()), nil }
 
-// UnmarshalText reads the form of String, in any case and with white space around it.
+// UnmarshalText reads the text that [Remote.String] returns. It ignores case and surrounding white space.
 func (r *Remote) UnmarshalText(text []byte) error {
 	fields, err := remoteForm.Split(text)
 	if err != nil {

@@ -1,8 +1,14 @@
-// Package work defines the values that cross a device's rings: the requests
-// that a program posts to a queue pair, and the completions that it polls.
+// Package work defines the requests that a program posts to a queue pair, and the completions that it polls.
+// Package uverbs posts and polls them, and the upper packages take them where a call names registered memory or a
+// batch of requests.
 //
-// They are plain data. Posting copies a request, so a literal costs no
-// allocation, and a request can be changed and posted again at once.
+// A [Send] is any request for the send queue. It is a message, which lands in a buffer that the peer has posted
+// with a [Recv], or else a one-sided operation: a write, read or atomic, which accesses the peer's memory without
+// involving the peer's program. A request names local memory by scatter/gather elements ([SGE]), and the peer's
+// memory by a [Remote]. A [Completion] reports how it ended.
+//
+// All these values are plain data. Posting copies a request, so a literal costs no allocation, and a request can be
+// changed and posted again at once.
 package work
 
 import (
@@ -11,10 +17,10 @@ import (
 	"github.com/pureverbs/pureverbs/internal/token"
 )
 
-// An SGE is a scatter/gather element: a range of registered local memory.
+// An SGE is a scatter/gather element: a range of this side's registered memory, which a request reads or fills.
 // uverbs.MR.Slice makes one.
 type SGE struct {
-	Addr uint64 // address within the region
+	Addr uint64 // the address of the first byte
 	Len  uint32 // length in bytes
 	Key  uint32 // local key of the region
 }
@@ -22,23 +28,23 @@ type SGE struct {
 // Op is the operation of a request or a completion.
 type Op uint8
 
-// The operations, with the fields of Send that each one reads beside ID and Flags.
+// The operations. Each comment names the fields of [Send] that the operation uses, beside ID and Flags.
 const (
-	OpSend           Op = iota // Local or Inline, into the peer's next receive
-	OpSendImm                  // as OpSend, with Imm
-	OpWrite                    // Local or Inline, to the start of Remote
-	OpWriteImm                 // as OpWrite, with Imm; uses up a receive at the peer
-	OpRead                     // from the start of Remote, as much as Local holds
-	OpFetchAdd                 // Add to the word at Remote; its old value goes to Local
-	OpCompareSwap              // Swap into the word at Remote if it equals Compare; its old value goes to Local
-	OpSendInvalidate           // as OpSend, and revokes the peer's window with the key Invalidate
-	OpInvalidate               // revokes the local window with the key Invalidate
+	OpSend           Op = iota // sends Local or Inline into the peer's next receive
+	OpSendImm                  // is OpSend, and also delivers Imm
+	OpWrite                    // writes Local or Inline to the start of Remote
+	OpWriteImm                 // is OpWrite, and also delivers Imm, which uses up a receive at the peer
+	OpRead                     // fills Local from the start of Remote
+	OpFetchAdd                 // adds Add to the word at Remote, and puts its old value into Local
+	OpCompareSwap              // stores Swap in the word at Remote if that equals Compare, and puts its old value into Local
+	OpSendInvalidate           // is OpSend, and also revokes the peer's window that has the key Invalidate
+	OpInvalidate               // revokes this side's window that has the key Invalidate
 	OpBind                     // binds a memory window; uverbs.MW.Bind makes the request
-	OpFlush                    // completes once earlier writes to Remote are visible, or Persistent
-	OpAtomicWrite              // the 8 bytes of Inline to Remote, all at once
+	OpFlush                    // completes once earlier writes to Remote are visible, or with Persistent once they are durable
+	OpAtomicWrite              // writes the 8 bytes of Inline to Remote, all at once
 
-	OpRecv      // in completions only: a send arrived
-	OpRecvWrite // in completions only: a write with immediate arrived; the buffer is untouched
+	OpRecv      // in completions only: a send has arrived
+	OpRecvWrite // in completions only: an OpWriteImm has arrived, and the receive's buffer is untouched
 )
 
 var opNames = [...]string{
@@ -64,11 +70,10 @@ func (o Op) IsRecv() bool { return o == OpRecv || o == OpRecvWrite }
 type Flags uint8
 
 const (
-	// Unsignaled asks for no completion unless the request fails. The request
-	// keeps its place in the queue, and the device its buffers, until the
-	// completion of a later one is polled. EFA refuses it, and Fence.
+	// Unsignaled asks for no completion unless the request fails. The request keeps its slot in the queue, and the
+	// device keeps its buffers, until the completion of a later request is polled. EFA refuses this flag.
 	Unsignaled Flags = 1 << iota
-	// Fence holds the request back until earlier reads and atomics have completed.
+	// Fence holds the request back until earlier reads and atomics have completed. EFA refuses this flag.
 	Fence
 	// Solicited wakes a receiver that is in uverbs.CQ.WaitSolicited.
 	Solicited
@@ -76,42 +81,44 @@ const (
 	Persistent
 )
 
-// Dest is the peer of a request on UD, SRD or DC. uverbs.AH.Dest and DCDest make one.
+// Dest names the destination of a request on a transport without connections: UD, SRD or DC. uverbs.AH.Dest and
+// uverbs.AH.DCDest make one.
 type Dest token.Dest
 
-// Binding is the part of an OpBind request that only the library reads.
+// Binding names the window and the region of an OpBind request. uverbs.MW.Bind sets it, and only the library reads
+// it.
 type Binding token.Binding
 
-// A Send is a request for the send queue. Op says which fields count.
+// A Send is a request for the send queue. Its [Op] says which fields are used.
 //
-// Atomics work on an 8-byte word at an address that is a multiple of 8, in the
-// byte order of the machine that holds it. Their Local is one SGE of 8 bytes.
+// An atomic works on an 8-byte word, whose address must be a multiple of 8. The word is in the byte order of the
+// machine that holds it. The Local of an atomic is one SGE of 8 bytes.
 type Send struct {
 	_ struct{}
 
-	ID    uint64 // comes back in the completion
+	ID    uint64 // any number, which comes back in the completion
 	Op    Op
 	Flags Flags
-	Imm   uint32 // in host order here, big-endian on the wire
+	Imm   uint32 // the immediate, which appears in the peer's completion; in host order here, and big-endian on the wire
 
-	Local  []SGE  // the device owns this memory until the request completes
-	Inline []byte // instead of Local: copied by the post, so it needs no region
-	Remote Remote // must be at least as long as the transfer
+	Local  []SGE  // this side's memory, which the device owns until the request completes
+	Inline []byte // data in place of Local; the post copies it, so it needs no region
+	Remote Remote // the peer's memory, which must be at least as long as the transfer
 
-	Add     uint64
-	Compare uint64
-	Swap    uint64
+	Add     uint64 // what OpFetchAdd adds
+	Compare uint64 // the value that OpCompareSwap expects
+	Swap    uint64 // the value that OpCompareSwap stores
 
-	Invalidate uint32 // a window's remote key
-	Dest       Dest   // on queue pairs without a connection
+	Invalidate uint32 // the remote key of the window to revoke
+	Dest       Dest   // the destination, on a queue pair without a connection
 	Binding    Binding
 }
 
-// A Recv is a request for a receive queue: room for one incoming send. With no
-// Local it can still take an empty send or a write with immediate.
+// A Recv is a request for a receive queue: a buffer for one incoming message. A Recv without Local can still take
+// an empty send, or the immediate of an OpWriteImm.
 type Recv struct {
 	_ struct{}
 
-	ID    uint64 // comes back in the completion
-	Local []SGE  // the device owns this memory until the request completes
+	ID    uint64 // any number, which comes back in the completion
+	Local []SGE  // the buffer, which the device owns until the request completes
 }

@@ -6,9 +6,9 @@ import (
 	"github.com/pureverbs/pureverbs/abi"
 )
 
-// Status is the outcome of a request, with the numbers of ibv_wc_status. A
-// failure matches its Status under errors.Is. On RC and on a DC initiator, any
-// failure ends the queue pair.
+// Status is the outcome of a request. Its numbers are those of libibverbs's ibv_wc_status. The error of a failed
+// request matches its Status under errors.Is. On RC and on a DC initiator, a request that fails also fails its
+// queue pair.
 type Status uint8 //nolint:errname // It is a code first, as syscall.Errno is.
 
 // The statuses that the providers report.
@@ -16,22 +16,22 @@ type Status uint8 //nolint:errname // It is a code first, as syscall.Errno is.
 //nolint:errname // They are codes first.
 const (
 	StatusSuccess          Status = abi.WCStatusSuccess
-	StatusLocalLength      Status = abi.WCStatusLocLenErr
-	StatusLocalOperation   Status = abi.WCStatusLocQPOpErr
-	StatusLocalProtection  Status = abi.WCStatusLocProtErr
-	StatusFlushed          Status = abi.WCStatusWRFlushErr
-	StatusBind             Status = abi.WCStatusMWBindErr
-	StatusBadResponse      Status = abi.WCStatusBadRespErr
-	StatusLocalAccess      Status = abi.WCStatusLocAccessErr
-	StatusRemoteInvalid    Status = abi.WCStatusRemInvReqErr
-	StatusRemoteAccess     Status = abi.WCStatusRemAccessErr
-	StatusRemoteOperation  Status = abi.WCStatusRemOpErr
-	StatusRetryExceeded    Status = abi.WCStatusRetryExcErr
-	StatusRNRRetryExceeded Status = abi.WCStatusRNRRetryExcErr
-	StatusBadDest          Status = abi.WCStatusRemInvRdReqErr
-	StatusRemoteAborted    Status = abi.WCStatusRemAbortErr
-	StatusFatal            Status = abi.WCStatusFatalErr
-	StatusGeneral          Status = abi.WCStatusGeneralErr
+	StatusLocalLength      Status = abi.WCStatusLocLenErr      // the message is longer than the port or the receive buffer allows
+	StatusLocalOperation   Status = abi.WCStatusLocQPOpErr     // the device could not carry out the request, as with a bad local key on Soft-RoCE
+	StatusLocalProtection  Status = abi.WCStatusLocProtErr     // an SGE has a wrong key or range, or its region lacks LocalWrite
+	StatusFlushed          Status = abi.WCStatusWRFlushErr     // the request was not carried out, because its queue pair had failed
+	StatusBind             Status = abi.WCStatusMWBindErr      // a memory window could not be bound
+	StatusBadResponse      Status = abi.WCStatusBadRespErr     // the peer's answer does not fit the request
+	StatusLocalAccess      Status = abi.WCStatusLocAccessErr   // the peer's write named a wrong key or range
+	StatusRemoteInvalid    Status = abi.WCStatusRemInvReqErr   // the peer's buffer is too small, or its queue pair does not allow the request
+	StatusRemoteAccess     Status = abi.WCStatusRemAccessErr   // the Remote has a wrong key or range, or its region lacks the right
+	StatusRemoteOperation  Status = abi.WCStatusRemOpErr       // the peer's device could not carry out the request
+	StatusRetryExceeded    Status = abi.WCStatusRetryExcErr    // the peer did not answer
+	StatusRNRRetryExceeded Status = abi.WCStatusRNRRetryExcErr // the peer had no receive posted
+	StatusBadDest          Status = abi.WCStatusRemInvRdReqErr // the peer has no queue pair with the number and Q_Key of the Dest
+	StatusRemoteAborted    Status = abi.WCStatusRemAbortErr    // the peer gave up the transfer
+	StatusFatal            Status = abi.WCStatusFatalErr       // the device has failed
+	StatusGeneral          Status = abi.WCStatusGeneralErr     // any other failure
 )
 
 // diagnosis is a status in words, with its likely cause and remedy for the send
@@ -93,10 +93,11 @@ func (s Status) String() string {
 	return fmt.Sprintf("device error %d", uint8(s))
 }
 
-// Error returns the same as String.
+// Error returns the same text as String, so that a Status can be the target of errors.Is.
 func (s Status) Error() string { return s.String() }
 
-// A StatusError is a request that the device completed without success.
+// A StatusError is the error of a request that the device completed without success. Its fields are those of the
+// [Completion].
 type StatusError struct {
 	_ struct{}
 

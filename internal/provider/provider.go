@@ -1,9 +1,3 @@
-// Package provider is the contract between package uverbs and the providers,
-// and the bookkeeping that they share so that all refuse the same requests.
-//
-// Package uverbs holds one lock for each send queue, receive queue, SRQ and CQ
-// around posting and polling, and around the methods that say so. It checks
-// states and device limits, and closes children before their parents.
 package provider
 
 import (

@@ -1,10 +1,3 @@
-// Package mlx5 is the provider for ConnectX-4 and later adapters. It allocates
-// the rings, writes the device's own request format into them and rings
-// doorbells in the device's memory, so the data path makes no system call.
-//
-// Package uverbs picks it by the device's driver. Its entry points take internal
-// types, so no other module can call them, and they may change in any release.
-// It opens devices only on amd64 and arm64, and takes the CPU to be little-endian.
 package mlx5
 
 import (

@@ -72,6 +72,8 @@ func (s *SRQ) link(number uint32) {
 }
 
 // PostRecv writes requests into the list up to the first that is refused.
+//
+// It shares lister with QP.PostRecv, but not the tests around it: a shared function would return a flag that every request must test.
 func (s *SRQ) PostRecv(reqs []work.Recv) (int, error) {
 	ledger, ring := &s.ledger, &s.ring
 	seq := ledger.Posted

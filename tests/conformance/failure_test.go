@@ -110,6 +110,20 @@ func TestLongWriteWithImmediateChecksItsKeyFirst(t *testing.T) {
 	_ = a.fail(req, work.StatusRemoteAccess)
 }
 
+func TestLimitsOfOperationsWithFixedData(t *testing.T) {
+	a, _ := connected(t, uverbs.QPConfig{})
+	noData := uverbs.OpLimits{MaxLen: a.qp.Limits(work.OpWrite).MaxLen}
+	for op, want := range map[work.Op]uverbs.OpLimits{
+		work.OpFetchAdd: {MaxLen: 8, MaxSGE: 1}, work.OpCompareSwap: {MaxLen: 8, MaxSGE: 1}, work.OpAtomicWrite: {MaxLen: 8, MaxInline: 8},
+		work.OpBind: noData, work.OpInvalidate: noData, work.OpFlush: noData, work.OpRecv: {},
+	} {
+		if !a.Device.Supports(uverbs.RC, op) {
+			want = uverbs.OpLimits{}
+		}
+		equal(t, "the limits of "+op.String(), a.qp.Limits(op), want)
+	}
+}
+
 func TestMessageBeyondThePortsLimitIsRefused(t *testing.T) {
 	a, b := connected(t, uverbs.QPConfig{})
 	limit := cmp.Or(capsOf(a.Node).MaxMessage, must(a.Device.Port(0))(t).MaxMessage)

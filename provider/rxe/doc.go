@@ -1,0 +1,22 @@
+// Package rxe is the provider for Soft-RoCE, the kernel's software device. The
+// kernel allocates the rings, this package fills and drains them, and the
+// doorbell is a system call.
+//
+// Package uverbs picks it by the device's driver. Its entry points take internal
+// types, so no other module can call them, and they may change in any release.
+//
+// # Older kernels
+//
+// The rings have the same layout from Linux 5.10 to 7.3, but drivers before 6.1 behave differently, and are refused. The
+// driver of 5.10 has no memory windows and no extended device query. Up to 5.15 a request cannot name an address handle. Up to
+// at least 5.18, a send that is posted to a failed queue pair never completes, so QP.Drain would wait for ever.
+//
+// # Faults of the driver
+//
+// The library works around three faults, so that programs do not see them. Linux 6.12 reports a request that failed locally as
+// flushed, and sends stale requests after a single reset. Both 6.1 and 6.12 fail to flush a receive that is posted after a failure.
+//
+// docs/kernels.md lists the faults that programs can meet. One of them fails a send of several packets when acknowledgements are
+// late: a request that is acknowledged while it is being repeated stays in the queue. At the next timeout it goes out once more,
+// empty, and shifts the packets behind it.
+package rxe
