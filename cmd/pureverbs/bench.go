@@ -13,15 +13,74 @@ import (
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/rendezvous"
 )
 
+const benchHelp = `Measure bandwidth and latency with the tests, flags and protocol of perftest, so that
+either end can be ib_write_bw or one of its kin. Give both ends the same test and flags,
+apart from -d, -i, -x, --pkey_index and those that shape the output: the protocol does not
+tell one end the other's settings. On EFA, give both ends -c SRD, and perftest also -x 0.
+
+The server listens on every address, takes the first client without authentication, and
+exits after one test. The client waits up to 10 seconds for the server to listen.
+
+Tests
+  The bandwidth tests keep the queue full. The server of send_bw prints the rate at which it
+  received. The other servers print the client's figures, and with -a those of the last size.
+  send_lat and write_lat measure half the round trip of a ping-pong, and each end prints its own
+  figures. read_lat and atomic_lat measure a whole round trip, and their server prints none.
+
+Figures
+  The average bandwidth is all bytes divided by the time from the first post to the last
+  completion. The peak is the best rate over any sequence of consecutive messages, from the post
+  of its first to the completion of its last. The table's MB/sec is MiB/s, as in perftest.
+  A latency sample is the time from one post to the next, so N messages give N - 1 samples. As
+  in perftest, t_avg, t_typical (the median) and t_stdev leave out the two slowest samples, and
+  t_max is the second slowest. The histogram has all samples, in four buckets to each power of
+  two. With -D, a latency test gives only the average, the round trips a second and the histogram.
+
+Devices and addresses
+  The ends exchange their addresses over TCP, which need not run on the RDMA network. If the
+  route to the peer leaves through an RDMA device, that device is used, with a GID of the route's
+  interface: IPv4 if it has one, as perftest prefers. Otherwise the first usable device is used,
+  with the GID that most peers can reach: RoCE v2, and IPv4 before IPv6, with link-local addresses
+  last. If -d names an interface that has an address, such as a VLAN, the GID is one of its own.
+  On InfiniBand the port needs no IP address, and the ends swap GIDs only with -x or if the port
+  requires routing headers, as a virtual function may. The protocol does not carry the partition,
+  so if the ends' tables differ, give each the --pkey_index of one that they share.
+
+perftest's other flags
+  An unambiguous prefix stands for a long flag. Of perftest's other flags, up to its version 6.29,
+  bench ignores those on which perftest does not act in the test at hand (such as --retry_count),
+  and those that choose how it calls libibverbs or ask for what bench does anyway (such as
+  --use_old_post_send and --ipv6-addr). It refuses by name those that ask for something that it
+  lacks, such as -R, --use-srq, --use_cuda and -c XRC.
+  bench reports protocol version 6.06, and accepts peers from 5.70 on. It also compares options
+  with a peer of release 26.01.5, which demands that. All eight tests have run in both roles
+  against Debian's perftest 4.5-0.17, on Soft-RoCE and on a model of a ConnectX.
+
+JSON
+  --json prints one object when the test has succeeded, and everything else on standard error.
+  It has "test", "role", the "settings" in force, the "local" and "remote" address of each queue
+  pair, and "results", with a "bandwidth" or a "latency" for each size.
+
+When a test does not finish
+  "the peer went away": the other end failed or was stopped, and its output says why. write_lat
+    takes five seconds to say so.
+  "its host has not answered for 15s": the other host has died, or the network is cut. A peer
+    that is only busy or stopped does not cause this.
+  "nothing has completed for 20s": RDMA traffic does not pass although TCP does (try pureverbs
+    doctor), the ends have different -n, or UC or UD lost a message. The limit is longer
+    for large messages.
+  "different IP versions": one end chose an IPv6 GID. Pick matching ones with -x.
+  A remote access error: the ends run different tests, or the server has a smaller -s.`
+
 func newBenchCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "bench",
 		Short: "Measure bandwidth and latency, against pureverbs or perftest",
-		Long: "Measure bandwidth and latency with the tests, flags and protocol of perftest, so that\n" +
-			"either end can be ib_write_bw or one of its kin. Give both ends the same flags.",
+		Long:  benchHelp,
 		Example: "  pureverbs bench write_bw -s 1M           # on the server\n" +
 			"  pureverbs bench write_bw -s 1M server    # on the client\n" +
-			"  pureverbs bench send_lat --loopback -H   # both ends here",
+			"  pureverbs bench send_lat --loopback -H   # both ends here\n" +
+			"  pureverbs bench read_bw --loopback -a --json | jq -r '.results[] | [.bytes, .bandwidth.average] | @csv'",
 	}
 	var names []string
 	for _, test := range perftest.Tests() {
@@ -60,7 +119,7 @@ func newBenchTestCommand(test perftest.Test) *cobra.Command {
 		Use:     test.String() + " [HOST]",
 		Aliases: []string{"ib_" + test.String()},
 		Short:   summary,
-		Long:    summary + ".\nWithout HOST, wait for one client. Give both ends the same flags.",
+		Long:    summary + ".\nWithout HOST, wait for one client. Give both ends the same flags.\n`pureverbs bench --help` explains the figures. The buffers of all queue pairs together may take 16 GiB.",
 		Args:    b.check,
 		RunE:    b.run,
 	}

@@ -31,36 +31,36 @@ func (b *benchmark) addFlags(cmd *cobra.Command) {
 	number(&b.port, "port", "p", 1, 65535, "meet the peer on TCP port `N` (default 18515)")
 	flags.BoolVar(&b.loopback, "loopback", false, "run both ends here, on one device")
 
-	addSizeFlag(cmd, &o.Size, "s", "messages have `BYTES`, such as 64K or 1M (default: 65536 for bandwidth, 2 for latency, 8 for atomics)")
-	flags.BoolVarP(&o.AllSizes, "all", "a", false, "run every power of two from 2 bytes to 8 MiB")
-	number(&o.Iterations, "iters", "n", 5, o.Test.MaxIterations(), "send `N` messages on each queue pair (default: 1000; 5000 for write_bw)")
-	seconds(&o.Duration, "duration", "D", 1, "run for `SECONDS` instead")
-	seconds(&o.Margin, "margin", "f", 0, "leave `SECONDS` at each end of -D unmeasured (default: a quarter)")
-	flags.BoolVarP(&o.Bidirectional, "bidirectional", "b", false, "send both ways at once, and report the sum")
-	flags.FuncP("connection", "c", "use the transport `TYPE`: "+perftest.Connections()+" (default RC)", func(text string) (err error) {
+	addSizeFlag(cmd, &o.Size, "s", "messages have `BYTES`, such as 64K or 1M (default: for bandwidth 65536, or the most that UD or SRD can send; 2 for latency; always 8 for atomics)")
+	flags.BoolVarP(&o.AllSizes, "all", "a", false, "run every power of two from 2 bytes to 8 MiB, or to the longest message on UD and SRD")
+	number(&o.Iterations, "iters", "n", 5, o.Test.MaxIterations(), "send `N` messages on each queue pair, at least 5 (default: 1000; 5000 for write_bw)")
+	seconds(&o.Duration, "duration", "D", 1, "run for `SECONDS` instead of -n; not with -a or -e")
+	seconds(&o.Margin, "margin", "f", 0, "leave `SECONDS` at each end of -D unmeasured (default: a quarter, rounded down)")
+	flags.BoolVarP(&o.Bidirectional, "bidirectional", "b", false, "send both ways at once, and report the sum; for bandwidth only")
+	flags.FuncP("connection", "c", "use the transport `TYPE`: "+perftest.Connections()+"; DC needs a ConnectX and SRD an EFA, UC only sends and writes, and UD only sends (default RC)", func(text string) (err error) {
 		o.Transport, err = perftest.ParseTransport(text)
 		return err
 	})
 	flags.FuncP("atomic_type", "A", "use the atomic operation `TYPE`: FETCH_AND_ADD (default) or CMP_AND_SWAP", b.setAtomicType)
 
-	number(&o.QPs, "qp", "q", 1, 16384, "use `N` queue pairs (default 1)")
+	number(&o.QPs, "qp", "q", 1, 16384, "use `N` queue pairs; only 1 in a latency test (default 1)")
 	number(&o.TxDepth, "tx-depth", "t", 1, 15000, "a send queue holds `N` requests (default: 128 for bandwidth, 1 for latency)")
-	number(&o.RxDepth, "rx-depth", "r", 1, 16384, "a receive queue holds `N` requests (default: 512; up to 16000 on UC and UD)")
-	number(&o.PostList, "post_list", "l", 1, 15000, "post `N` requests at a time (default 1)")
-	number(&o.CQMod, "cq-mod", "Q", 1, 1024, "ask for one completion in `N` (default: 100; 1 above 8 KiB; always 1 on EFA)")
-	number(&o.Inline, "inline_size", "I", 0, 1024, "send messages of up to `BYTES` inline (default: 0 for bandwidth, about 220 for latency)")
+	number(&o.RxDepth, "rx-depth", "r", 1, 16384, "a receive queue holds `N` requests; writes ignore it, and reads and atomics take only 1 (default: 512; up to 16000 on UC and UD)")
+	number(&o.PostList, "post_list", "l", 1, 15000, "post `N` requests at a time, which must divide -n; only 1 in a latency test (default 1)")
+	number(&o.CQMod, "cq-mod", "Q", 1, 1024, "ask for one completion in `N`, which must divide an -l above 1 (default: -l if given, else 100, or 1 above 8 KiB; always 1 on EFA)")
+	number(&o.Inline, "inline_size", "I", 0, 1024, "send messages of up to `BYTES` inline (default: 0 for bandwidth; for latency 236 for sends, 188 on UD, 32 on EFA, and 220 for writes)")
 	number(&o.Reads, "outs", "o", 0, 255, "have `N` reads or atomics in flight (default 16)")
-	number(&o.MTU, "mtu", "m", 0, 4096, "packets hold at most `BYTES` (default: the port's MTU)")
+	number(&o.MTU, "mtu", "m", 0, 4096, "packets hold at most `BYTES`; if the ends differ, the smaller applies (default: the most that the GID's interface takes)")
 	number(&o.Timeout, "qp-timeout", "u", 0, 31, "resend after 4.096 µs times two to the `N` (default 14)")
 	number(&o.ServiceLevel, "sl", "S", 0, 15, "use service level `N`")
 	number(&o.TrafficClass, "tclass", "", 0, 255, "use traffic class `N`")
-	flags.BoolVarP(&o.Events, "events", "e", false, "sleep until a completion comes, instead of polling")
+	flags.BoolVarP(&o.Events, "events", "e", false, "sleep until a completion comes, instead of polling; not for writes")
 
 	flags.BoolVar(&o.Gbits, "report_gbits", false, "report Gb/s instead of MiB/s")
-	flags.BoolVarP(&o.NoPeak, "noPeak", "N", false, "do not measure the peak bandwidth")
+	flags.BoolVarP(&o.NoPeak, "noPeak", "N", false, "do not measure the peak bandwidth; implied by -D, and by -n above 20000")
 	flags.BoolVarP(&o.Histogram, "report-histogram", "H", false, "draw a histogram of the latencies")
 	addSpelling(cmd, "report-histogram", "report-histogrm")
-	flags.Func("output", "print only the average `FIGURE`: bandwidth, message_rate or latency", func(text string) (err error) {
+	flags.Func("output", "print for each size only the average `FIGURE`: bandwidth, message_rate or latency", func(text string) (err error) {
 		o.Figure, err = perftest.ParseFigure(text)
 		return err
 	})

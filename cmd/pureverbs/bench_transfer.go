@@ -26,13 +26,20 @@ type transferBenchmark struct {
 	json, loopback bool
 }
 
+const benchTransferHelp = `Move batches of scattered blocks over every rail between two hosts, compare both sides'
+memory, and report the throughput of each rail and of all together. Without HOST, wait for
+one client, whose flags set the load. The first round warms up, and is not timed. Each batch
+in flight has its own memory, up to 16 GiB in all.
+
+On an EFA without writes, the server carries out each write as a read, so the bytes count on
+its rails. Use --read there to see each rail's part.`
+
 func newBenchTransferCommand() *cobra.Command {
 	b := &transferBenchmark{load: railbench.Load{BlockSize: 64 << 10, Blocks: 256, Batches: 2, Duration: 5 * time.Second}, port: 18516}
 	cmd := &cobra.Command{
 		Use:   "transfer [HOST]",
 		Short: "Measure the throughput of package transfer, on each rail",
-		Long: "Move batches of scattered blocks over every rail between two hosts, check them, and report the\n" +
-			"throughput of each rail. Without HOST, wait for one client, whose flags set the load.",
+		Long:  benchTransferHelp,
 		Example: "  pureverbs bench transfer                # on the server\n" +
 			"  pureverbs bench transfer -s 8K server   # on the client",
 		Args: b.check,

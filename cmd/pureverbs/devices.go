@@ -18,12 +18,20 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
+const devicesHelp = `List the RDMA devices. Each is opened, and one that cannot be has the state "unusable", with
+the reason after the table. A machine without devices gives an empty list and status 0.
+
+--json prints an array with an object for each device. Its "numa_node" is -1 if unknown, and
+an unusable device has an "error" and is not "active". With -v it also has all counters, and not
+only those above zero, and its "limits" and "features" have the fields of uverbs.DeviceAttr
+and uverbs.Features, as in "max_qps" and "atomics".`
+
 func newDevicesCommand() *cobra.Command {
 	var verbose, asJSON bool
 	cmd := &cobra.Command{
 		Use:   "devices",
 		Short: "List the RDMA devices",
-		Long:  "List the RDMA devices. One that cannot be used is listed with the reason.",
+		Long:  devicesHelp,
 		Args:  namedArgs(),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			infos, err := uverbs.Devices()

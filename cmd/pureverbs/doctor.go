@@ -27,7 +27,10 @@ func newDoctorCommand() *cobra.Command {
 			"namespace, links, GIDs, partitions and MTUs. Move data over a queue pair connected\n" +
 			"to itself, and make a connection through the connection manager.\n" +
 			"With PEER, a host name or an IP address, check the way that a dial of it takes;\n" +
-			"the peer need not run anything.\n\n" +
+			"the peer need not run anything. A link-local PEER needs its zone, as in fe80::1%eth0.\n" +
+			"No other program is run.\n\n" +
+			"--json prints \"ok\", the \"usable\" devices, and the \"findings\", each of which has a\n" +
+			"\"severity\" of ok, warning or failure.\n\n" +
 			"The exit status is 0 if a device passes, and 1 if none does.",
 		Example: "  pureverbs doctor\n  pureverbs doctor node7\n  pureverbs doctor 192.0.2.7 --json",
 		Args: func(cmd *cobra.Command, args []string) (err error) {

@@ -10,7 +10,10 @@ func newLinkCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "link",
 		Short: "Add or delete a Soft-RoCE (rxe) device",
-		Long:  "Add or delete a Soft-RoCE (rxe) device, which gives RDMA to any network interface.\nBoth need root or CAP_NET_ADMIN.",
+		Long: "Add or delete a Soft-RoCE (rxe) device, which gives RDMA to any network interface.\n" +
+			"Both need root or CAP_NET_ADMIN, and print nothing on success.\n\n" +
+			"An interface can have one device, and cannot be a VLAN. del refuses a device that is in use and\n" +
+			"names the processes, because the kernel would block until they close it.",
 	}
 	cmd.AddCommand(&cobra.Command{
 		Use:     "add NAME NETDEV",

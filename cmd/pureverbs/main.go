@@ -64,15 +64,26 @@ func untilSignal() context.Context {
 	return ctx
 }
 
+const rootHelp = `List, check, exercise and measure RDMA devices, with no C library.
+
+Flags may stand before or after arguments. A HOST is a name or an IP address, without a port.
+-d takes the name of a device, or of a network interface that leads to one. A size may be
+written 4096, 64K, 1M or 1G. JSON keys are in snake case, and those of times end in their unit.
+
+An error is one line on standard error. Text from a device or a peer is escaped before it
+reaches a terminal, and progress is shown only on a terminal.
+
+The exit status is 0 on success, 1 on failure, 2 for a mistake in the command line, and 128
+plus the signal's number after SIGHUP, SIGINT, SIGQUIT or SIGTERM. While the command cleans up,
+a further SIGINT, SIGQUIT or SIGTERM ends it at once. nohup works as usual.`
+
 // newRoot returns the whole command. A subcommand's Args checks its command line,
 // and touches nothing; its RunE does the work.
 func newRoot(stdout, stderr io.Writer) *cobra.Command {
 	root := &cobra.Command{
-		Use:   "pureverbs",
-		Short: "RDMA in pure Go",
-		Long: "List, check, exercise and measure RDMA devices, with no C library.\n\n" +
-			"The exit status is 0 on success, 1 on failure, 2 for a mistake in the command line,\n" +
-			"and 128 plus its number after a signal.",
+		Use:           "pureverbs",
+		Short:         "RDMA in pure Go",
+		Long:          rootHelp,
 		Version:       version(),
 		SilenceErrors: true,
 		SilenceUsage:  true,

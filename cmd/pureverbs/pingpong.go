@@ -32,14 +32,27 @@ type pingpongFlags struct {
 	transport string
 }
 
+const pingpongHelp = `Without HOST, wait for one client; with HOST, be that client, which waits up to 10 seconds
+for the server to listen. The other side may be this command, or rdma-core's ibv_rc_pingpong,
+ibv_uc_pingpong, ibv_ud_pingpong or ibv_srq_pingpong, which on RoCE need -g.
+Give both sides the same --transport, --srq, -q, -s, -m and -n: the protocol does not carry them.
+
+The device and the GID are chosen as by pureverbs bench, except that pingpong keeps the IP version
+of a TCP connection that runs on the RDMA network, and its server follows the client's GID. On
+InfiniBand it needs no IP address, and uses the first partition of which the port is a full member.
+
+With -c, the client sends a pattern, which any server echoes. Each receive then has its own buffer,
+and their number is limited to what fits 1 MiB, but is at least one for each queue pair.
+
+As in the C programs, an unambiguous prefix stands for a long flag. Their flags for on-demand
+paging, device memory, timestamps and ibv_wr_* are not supported.`
+
 func newPingpongCommand() *cobra.Command {
 	f := &pingpongFlags{config: pingpong.Config{GIDIndex: -1}}
 	cmd := &cobra.Command{
-		Use:   "pingpong [HOST]",
-		Short: "Bounce messages off another pingpong, ours or rdma-core's",
-		Long: "Without HOST, wait for one client; with HOST, be that client. The other side may be this command,\n" +
-			"ibv_rc_pingpong, ibv_uc_pingpong, ibv_ud_pingpong or ibv_srq_pingpong.\n" +
-			"Give both sides the same --transport, --srq, -q, -s, -m and -n: the protocol does not carry them.",
+		Use:     "pingpong [HOST]",
+		Short:   "Bounce messages off another pingpong, ours or rdma-core's",
+		Long:    pingpongHelp,
 		Example: "  pureverbs pingpong -c\n  pureverbs pingpong -c 10.0.0.1\n  pureverbs pingpong --transport ud -g 1 10.0.0.1",
 		Args:    f.complete,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -58,17 +71,17 @@ func newPingpongCommand() *cobra.Command {
 		func(index int) { c.GIDIndex = index })
 	addSpelling(cmd, "gid-index", "gid-idx")
 	flags.Uint16VarP(&f.tcpPort, "port", "p", 18515, "meet the peer on TCP port `N`")
-	addSizeFlag(cmd, &c.Size, "s", "messages have `BYTES`, such as 64K or 1M (default: 4096; 1024 for ud)")
-	flags.IntVarP(&c.MTU, "mtu", "m", 1024, "packets hold at most `BYTES`")
+	addSizeFlag(cmd, &c.Size, "s", "messages have `BYTES`, such as 64K, up to 1 GiB or for ud up to the MTU (default: 4096; 1024 for ud)")
+	flags.IntVarP(&c.MTU, "mtu", "m", 1024, "packets hold at most `BYTES`, which must fit the GID's interface; not for ud")
 	flags.IntVarP(&c.RecvDepth, "rx-depth", "r", 500, "keep `N` receives posted")
-	flags.IntVarP(&c.Iterations, "iters", "n", 1000, "make `N` exchanges")
+	flags.IntVarP(&c.Iterations, "iters", "n", 1000, "make `N` exchanges, over all queue pairs")
 	flags.Uint8VarP(&c.ServiceLevel, "sl", "l", 0, "use service level `N`")
 	flags.BoolVarP(&c.Events, "events", "e", false, "sleep until a completion comes, instead of polling")
 	flags.BoolVarP(&c.Check, "chk", "c", false, "check every byte of every message")
 	flags.StringVar(&f.transport, "transport", "rc", "use the transport `TYPE`: rc, uc or ud")
 	flags.BoolVar(&c.SRQ, "srq", false, "use several rc queue pairs with a shared receive queue")
-	flags.IntVarP(&c.QueuePairs, "num-qp", "q", pingpongQueuePairs, "with --srq, use `N` queue pairs")
-	flags.DurationVar(&c.Timeout, "timeout", 10*time.Second, "give up on a peer that is silent for this `TIME`")
+	flags.IntVarP(&c.QueuePairs, "num-qp", "q", pingpongQueuePairs, "with --srq, use `N` queue pairs, at most 255")
+	flags.DurationVar(&c.Timeout, "timeout", 10*time.Second, "give up on a peer that is silent for this `TIME`; raise it if one message takes longer")
 	acceptPrefixes(cmd)
 	return cmd
 }

@@ -43,13 +43,23 @@ type rping struct {
 	stdout, stderr io.Writer
 }
 
+const rpingHelp = `Connect through the connection manager, and have the server read each ping from the
+client's memory and write it back. Either side may be rdma-core's rping, whose server
+needs the client's -S.
+
+The client needs the server's address on the RDMA network. It tries each address of a name, and
+waits up to 10 seconds for the server to listen. The server prints its address on standard error,
+so it can be given port 0. Without -P it ends when its first client has disconnected.
+
+Each side probes a peer that has been silent for 2 seconds with an empty write, and so fails if
+the peer's host has died. It keeps waiting for a peer that is only slow or stopped.`
+
 func newRpingCommand() *cobra.Command {
 	r := rping{serverWait: rendezvous.ServerWait}
 	cmd := &cobra.Command{
-		Use:   "rping",
-		Short: "Ping with RDMA reads and writes, as rdma-core's rping does",
-		Long: "Connect through the connection manager, and have the server read each ping from the\n" +
-			"client's memory and write it back. Either side may be rdma-core's rping.",
+		Use:     "rping",
+		Short:   "Ping with RDMA reads and writes, as rdma-core's rping does",
+		Long:    rpingHelp,
 		Example: "  pureverbs rping -s\n  pureverbs rping -c -a 10.0.0.1 -C 10 -vV",
 		Args:    r.complete,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -63,12 +73,12 @@ func newRpingCommand() *cobra.Command {
 	flags.StringVarP(&r.host, "address", "a", "", "the server's `HOST`; by default a server listens on every address")
 	flags.Uint16VarP(&r.port, "port", "p", rpingPort, "the server has port `N`")
 	flags.StringVarP(&r.source, "source", "I", "", "the `HOST` that the client connects from")
-	addSizeFlag(cmd, &r.size, "S", "pings have `BYTES` (default 64); if given to a server, the most that it takes")
+	addSizeFlag(cmd, &r.size, "S", "pings have `BYTES`, from 26 to 65535 (default 64); if given to a server, the most that it takes")
 	flags.IntVarP(&r.count, "count", "C", 0, "stop the client after `N` pings; by default it never stops")
 	flags.BoolVarP(&r.validate, "validate", "V", false, "have the client check what comes back")
 	flags.BoolVarP(&r.verbose, "verbose", "v", false, "print each ping")
 	flags.BoolVarP(&r.debug, "debug", "d", false, "print each step")
-	flags.BoolVarP(&r.persistent, "persistent", "P", false, "serve any number of clients, until stopped")
+	flags.BoolVarP(&r.persistent, "persistent", "P", false, "serve any number of clients at once until stopped, and only report one that fails")
 	flags.BoolP("own-qp", "q", false, "no effect: this rping always makes and modifies its own queue pair")
 	return cmd
 }

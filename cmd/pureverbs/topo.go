@@ -22,6 +22,14 @@ type topoOptions struct {
 	load  bool
 }
 
+const topoHelp = `Time 1-byte reads over a queue pair connected to itself, with the thread and its memory on
+each NUMA node in turn. Print the minimum, median, 99th percentile and maximum, and name the
+node with the lowest median, its lead over the next, and the node that the kernel reports.
+
+A node without a processor or memory that the process may use is skipped, with a note. On
+Soft-RoCE the processor does the reading, so the times show scheduling and not distance.
+In the JSON, "numa_node" is the kernel's node, or -1.`
+
 func newTopoCommand() *cobra.Command {
 	const maxReads = 10_000_000
 	var (
@@ -30,10 +38,9 @@ func newTopoCommand() *cobra.Command {
 		asJSON  bool
 	)
 	cmd := &cobra.Command{
-		Use:   "topo",
-		Short: "Find the NUMA node nearest a device",
-		Long: "Time 1-byte reads over a queue pair connected to itself, with the thread and its\n" +
-			"memory on each NUMA node in turn, and name the node with the lowest median.",
+		Use:     "topo",
+		Short:   "Find the NUMA node nearest a device",
+		Long:    topoHelp,
 		Example: "  pureverbs topo -d mlx5_0 --load",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if options.reads < 1 || options.reads > maxReads {
@@ -62,8 +69,8 @@ func newTopoCommand() *cobra.Command {
 		},
 	}
 	addDeviceFlag(cmd, &device, "the first usable device")
-	cmd.Flags().IntVarP(&options.reads, "reads", "n", 10000, "time `N` reads from each node")
-	cmd.Flags().BoolVar(&options.load, "load", false, "keep large reads in flight as background traffic")
+	cmd.Flags().IntVarP(&options.reads, "reads", "n", 10000, "time `N` reads from each node, at most 10,000,000, after up to 100 untimed ones")
+	cmd.Flags().BoolVar(&options.load, "load", false, "keep four 256 KiB reads of the same node's memory in flight on a second queue pair")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }
