@@ -1,9 +1,3 @@
-// Package testbed is how every test gets its devices, so that the same tests run
-// on in-process devices, in a guest and on a user's hardware.
-//
-// The flag -device NAME[,NAME] names real devices. So do PUREVERBS_TEST_DEVICES
-// and PUREVERBS_TEST_ADDRS, which a guest sets. With neither, each test has a
-// fabric of in-process devices to itself. A package's TestMain must call Main.
 package testbed
 
 import (

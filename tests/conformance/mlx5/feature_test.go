@@ -222,7 +222,7 @@ func TestTakeOver(t *testing.T) {
 	}
 }
 
-// TestRingAndPollByHand follows docs/mlx5.md in every third round. The model reports a
+// TestRingAndPollByHand follows the steps in the package comment of mlx5dv in every third round. The model reports a
 // BlueFlame copy that goes to the same half as the doorbell before.
 func TestRingAndPollByHand(t *testing.T) {
 	l := newLoop(t, testbed.One(t).Device, uverbs.CQConfig{Size: 3, EntrySize: 128}, uverbs.QPConfig{SendDepth: 2})
