@@ -15,6 +15,8 @@ const (
 	unit       = 200 // the length of a ratio of 1
 	longestBar = 1.2 // longer ones are cut off, and keep their number
 	panelWidth = longestBar*unit + 45
+
+	blue, orange = "#3a7ca5", "#d9822b"
 )
 
 // draw returns an SVG with a row for each load, and a panel each for alone and in batches.
@@ -39,9 +41,9 @@ func draw(loads []load) string {
 }
 
 func bar(r counts.Row, x float64, y int) string {
-	colour, length := "#3a7ca5", min(r.Ratio(), longestBar)*unit
+	colour, length := blue, min(r.Ratio(), longestBar)*unit
 	if r.Ratio() > r.Goal {
-		colour = "#d9822b"
+		colour = orange
 	}
 	return fmt.Sprintf(`<rect x="%.0f" y="%d" width="%.0f" height="11" fill="%s"/>`, x, y, length, colour) +
 		fmt.Sprintf(`<rect x="%.0f" y="%d" width="2" height="15"/>`, x+r.Goal*unit-1, y-2) +

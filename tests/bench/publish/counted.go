@@ -32,33 +32,36 @@ func split(record counts.Record) (loads []load, others counts.Record) {
 	return loads, others
 }
 
-func countedBlocks(dir string) (_ blocks, chart string, err error) {
+// A device is the loads that were counted on one kind of device.
+type device struct {
+	name, peer string
+	loads      []load
+}
+
+// countedBlocks makes the tables and the charts of the instruction counts. The charts are by file name.
+func countedBlocks(dir string) (_ blocks, charts map[string]string, err error) {
 	loads, others := map[string][]load{}, map[string]counts.Record{}
 	for _, driver := range []string{"mlx5", "efa", "efa-writes", "rxe"} {
 		record, err := counts.Read(filepath.Join(dir, driver+".tsv"))
 		if err != nil {
-			return nil, "", err
+			return nil, nil, err
 		}
 		loads[driver], others[driver] = split(record)
 		if len(loads[driver]) == 0 {
-			return nil, "", fmt.Errorf("the record of %s has no request both alone and in 16s", driver)
+			return nil, nil, fmt.Errorf("the record of %s has no request both alone and in 16s", driver)
 		}
 	}
-	summary, err := callsHeadline(others["mlx5"])
+	families, err := groupCalls(others["mlx5"])
 	if err != nil {
-		return nil, "", err
+		return nil, nil, err
 	}
-	return blocks{
-		"counted headline": headline(loads).String(),
-		"counted ranges":   ranges(loads["mlx5"]).String(),
-		"mlx5 rows":        rows(loads["mlx5"]).String(),
-		"efa rows":         rows(loads["efa"]).String(),
-		"efa writes":       rows(loads["efa-writes"]).String(),
-		"rxe rows":         rows(loads["rxe"]).String(),
-		"calls headline":   summary.String(),
-		"mlx5 calls":       calls(others["mlx5"]).String(),
-		"rxe calls":        calls(others["rxe"]).String(),
-	}, draw(loads["mlx5"]), nil
+	devices := []device{
+		{"ConnectX", "libibverbs", loads["mlx5"]},
+		{"EFA", "libefa", slices.Concat(loads["efa"], loads["efa-writes"])},
+		{"Soft-RoCE", "libibverbs", loads["rxe"]},
+	}
+	return blocks{"verbs": verbsTable(devices).String(), "calls": callsTable(families).String()},
+		map[string]string{"performance.svg": draw(loads["mlx5"]), "summary.svg": drawSummary(summarize(devices, families))}, nil
 }
 
 // spans returns the range of a ratio over the loads, alone and in batches.
@@ -70,40 +73,23 @@ func spans(label string, loads []load, ratio func(counts.Row) float64) []string 
 	}
 }
 
-func headline(loads map[string][]load) table {
-	mlx5, efa, rxe := loads["mlx5"], slices.Concat(loads["efa"], loads["efa-writes"]), loads["rxe"]
-	return table{
-		{"Instructions to post and poll", "Alone", "In 16s"},
-		spans(fmt.Sprintf("All %d kinds of request on the modelled ConnectX", len(mlx5)), mlx5, counts.Row.Ratio),
-		spans("The same, with neither side taking locks", mlx5, withoutLocks),
-		spans(fmt.Sprintf("All %d kinds on the modelled EFA, against libefa", len(efa)), efa, counts.Row.Ratio),
-		spans("Write, read and send on Soft-RoCE, with the kernel's work", rxe, counts.Row.Ratio),
-	}
-}
-
-func withoutLocks(r counts.Row) float64 { return r.SingleGoroutine / r.LockFreeC }
-
-func ranges(loads []load) table {
-	return table{
-		{"Ratio over all rows", "Alone", "In 16s"},
-		spans("pureverbs to thread-safe C", loads, counts.Row.Ratio),
-		spans("The goal for that ratio", loads, func(r counts.Row) float64 { return r.Goal }),
-		spans("pureverbs to lock-free C", loads, func(r counts.Row) float64 { return r.Ours / r.LockFreeC }),
-		spans("pureverbs with `SingleGoroutine` to lock-free C", loads, withoutLocks),
-	}
-}
-
-func rows(loads []load) table {
-	t := table{{"Request", "Alone: pureverbs", "C", "Ratio", "In 16s: pureverbs", "C", "Ratio"}}
-	for _, l := range loads {
-		t = append(t, append(append([]string{l.name}, cells(l.alone)...), cells(l.batched)...))
+func verbsTable(devices []device) table {
+	t := table{{"Device", "Alone", "In 16s", "Rows that miss their goal"}}
+	for _, d := range devices {
+		var rows counts.Record
+		for _, l := range d.loads {
+			rows = append(rows, l.alone, l.batched)
+		}
+		label := fmt.Sprintf("%s, %d kinds of request", d.name, len(d.loads))
+		t = append(t, append(spans(label, d.loads, counts.Row.Ratio), misses(rows)))
+		if d.loads[0].alone.LockFreeC > 0 {
+			t = append(t,
+				append(spans("The same, against lock-free C", d.loads, func(r counts.Row) float64 { return r.Ours / r.LockFreeC }), ""),
+				append(spans("The same, both lock-free", d.loads, func(r counts.Row) float64 { return r.SingleGoroutine / r.LockFreeC }), ""))
+		}
 	}
 	return t
 }
-
-func cells(r counts.Row) []string { return []string{grouped(r.Ours), grouped(r.C), judged(r)} }
-
-func judged(r counts.Row) string { return against(r.Ratio(), r.Goal) }
 
 // against gives a ratio near its goal a third decimal, so that rounding does not seem to decide.
 func against(ratio, goal float64) string {

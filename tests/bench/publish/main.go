@@ -1,11 +1,12 @@
-// Publish puts measured figures into docs/performance.md, its chart and the README.
+// Publish sums up measured figures in docs/performance.md, its chart and the chart of the README.
 // tests/bench/measure runs it, in the root of the checkout.
 //
 //	go run ./tests/bench/publish [DIR]
 //
 // The instruction counts come from the records of tests/bench. Other figures stay as they are, unless DIR has
 // new ones: the output of Go's benchmarks in benchmarks.txt, which may be empty, and any tables of tests/bench/native
-// in stock-*.csv and, from a libmlx5 without its fences, in unfenced-*.csv.
+// in stock-*.csv and, from a libmlx5 without its fences, in unfenced-*.csv. It writes the ratio of each timed
+// request to tests/bench/testdata/native.tsv.
 // A page marks the place of each block with the lines "<!-- figures: NAME -->" and "<!-- end -->".
 package main
 
@@ -41,43 +42,50 @@ type blocks map[string]string
 
 // render returns the new text of each file, by path.
 func render(root, resultsDir string) (map[string]string, error) {
-	unused, chart, err := countedBlocks(filepath.Join(root, "tests", "bench", "testdata"))
+	records := filepath.Join(root, "tests", "bench", "testdata")
+	unused, charts, err := countedBlocks(records)
 	if err != nil {
 		return nil, err
 	}
+	files := map[string]string{}
+	for name, chart := range charts {
+		files[filepath.Join(root, "docs", name)] = chart
+	}
 	if resultsDir != "" {
-		fresh, err := resultBlocks(resultsDir)
+		fresh, timedRecord, err := resultBlocks(resultsDir)
 		if err != nil {
 			return nil, err
 		}
 		maps.Copy(unused, fresh)
-	}
-	files := map[string]string{filepath.Join(root, "docs", "performance.svg"): chart}
-	for _, path := range []string{filepath.Join(root, "README.md"), filepath.Join(root, "docs", "performance.md")} {
-		page, err := readText(path)
-		if err != nil {
-			return nil, err
+		if timedRecord != "" {
+			files[filepath.Join(records, "native.tsv")] = timedRecord
 		}
-		files[path] = unused.moveInto(page)
 	}
+	path := filepath.Join(root, "docs", "performance.md")
+	page, err := readText(path)
+	if err != nil {
+		return nil, err
+	}
+	files[path] = unused.moveInto(page)
 	if len(unused) > 0 {
-		return nil, fmt.Errorf("no page has a place for the figures %q", slices.Sorted(maps.Keys(unused)))
+		return nil, fmt.Errorf("%s has no place for the figures %q", path, slices.Sorted(maps.Keys(unused)))
 	}
 	return files, nil
 }
 
-func resultBlocks(dir string) (blocks, error) {
+// resultBlocks returns an empty timedRecord if dir has no tables of tests/bench/native.
+func resultBlocks(dir string) (_ blocks, timedRecord string, err error) {
 	output, err := readText(filepath.Join(dir, "benchmarks.txt"))
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	all, err := benchmarkBlocks(output)
 	if tables, _ := filepath.Glob(filepath.Join(dir, "*.csv")); err != nil || len(tables) == 0 {
-		return all, err
+		return all, "", err
 	}
-	timed, err := timedBlocks(dir)
+	timed, timedRecord, err := timedBlocks(dir)
 	maps.Copy(all, timed)
-	return all, err
+	return all, timedRecord, err
 }
 
 func readText(path string) (string, error) {
@@ -114,6 +122,10 @@ func (t table) String() string {
 	return text.String()
 }
 
+func (t table) tsv() string {
+	return strings.Join(collect(t, func(cells []string) string { return strings.Join(cells, "\t") + "\n" }), "")
+}
+
 // span returns the range of some ratios.
 func span(ratios []float64) string {
 	least, most := fmt.Sprintf("%.2f", slices.Min(ratios)), fmt.Sprintf("%.2f", slices.Max(ratios))
@@ -123,7 +135,7 @@ func span(ratios []float64) string {
 	return least + " to " + most
 }
 
-func collect[T any](items []T, value func(T) float64) (values []float64) {
+func collect[T, V any](items []T, value func(T) V) (values []V) {
 	for _, item := range items {
 		values = append(values, value(item))
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"encoding/xml"
 	"os"
 	"path/filepath"
 	"strings"
@@ -33,10 +34,10 @@ func TestPlaces(t *testing.T) {
 
 func TestMissedGoalsStandOut(t *testing.T) {
 	loads := []load{{"a <b>", counts.Row{Ours: 1004, C: 1000, Goal: 1}, counts.Row{Ours: 50, C: 100, Goal: 0.8}}}
-	if got, want := rows(loads).String(), "| a <b> | 1,004 | 1,000 | **1.004** | 50 | 100 | 0.50 |\n"; !strings.HasSuffix(got, want) {
+	if got, want := verbsTable([]device{{name: "Card", loads: loads}}).String(), "| 1.00 | 0.50 | **1 of 2** |\n"; !strings.HasSuffix(got, want) {
 		t.Errorf("got %q, want it to end in %q", got, want)
 	}
-	if chart := draw(loads); !strings.Contains(chart, "a &lt;b&gt;") || strings.Count(chart, "#d9822b") != 1 {
+	if chart := draw(loads); !strings.Contains(chart, "a &lt;b&gt;") || strings.Count(chart, orange) != 1 {
 		t.Errorf("the chart needs an escaped label and one orange bar:\n%s", chart)
 	}
 }
@@ -48,20 +49,23 @@ func TestTimings(t *testing.T) {
 	}
 	write("stock-1.csv", "mlx5,send,1,1,C,40,0.9,0.8\nmlx5,send,16,16,C,10,0.4,0.4\n")
 	write("stock-2.csv", "mlx5,send,1,1,C,50,0.8,0.7\nmlx5,send,16,16,C,10,0.4,0.4\n")
-	_, err := timedBlocks(dir)
+	_, _, err := timedBlocks(dir)
 	expect.Text(t, err, "unfenced-")
 
 	write("unfenced-1.csv", "mlx5,send,16,16,C,10,0.5,0.5\n") // C takes 2 of our times, and 2.5 with fences
-	got, err := timedBlocks(dir)
+	got, record, err := timedBlocks(dir)
 	expect.OK(t, err)
-	for name, want := range map[string]string{"timed rows": "| mlx5 send | 0.80 to 0.90 | none | 0.40 |", "fence": " 33% "} {
+	if want := "\nmlx5 send\t0.80 to 0.90\tnone\t0.40\n"; !strings.Contains(record, want) {
+		t.Errorf("the record %q lacks %q", record, want)
+	}
+	for name, want := range map[string]string{"timed": "| mlx5 | 0.80 to 0.90 | none | 0.40 |", "fence": " 33% "} {
 		if !strings.Contains(got[name], want) {
 			t.Errorf("%q lacks %q", got[name], want)
 		}
 	}
 
 	write("stock-3.csv", "mlx5,send,1,1,C,fast,0.8,0.7\n")
-	_, err = timedBlocks(dir)
+	_, _, err = timedBlocks(dir)
 	expect.Text(t, err, "stock-3.csv:2", "column ns")
 }
 
@@ -71,17 +75,28 @@ func TestCalls(t *testing.T) {
 		{Name: "qp Write; late", Way: "wr, start_poll", Ours: 200, C: 100, Goal: 1.8},
 		{Name: "socket stream", Way: "rsockets", Ours: 90, C: 100, Goal: 1, Allocations: 15, Doorbells: 9},
 	}
-	want := "| qp Write | libibverbs | 150 | 100 | 1.50 | 1.8 | **2.00** | 0 |  |\n| socket stream | rsockets | 90 | 100 | 0.90 | 1.0 |  | 15 | 9 |\n"
-	if got := calls(record).String(); !strings.HasSuffix(got, want) {
+	families, err := groupCalls(record)
+	expect.OK(t, err)
+	want := "| `qp`, one caller | libibverbs | 1.50 to 2.00 | **1 of 2** |\n| `socket` streams | rsockets | 0.90 | None |\n"
+	if got := callsTable(families).String(); !strings.HasSuffix(got, want) {
 		t.Errorf("got %q, want it to end in %q", got, want)
 	}
-	summary, err := callsHeadline(record)
-	expect.OK(t, err)
-	if !strings.Contains(summary.String(), "one caller | libibverbs | 1.50 to 2.00 |") {
-		t.Errorf("the summary lacks the range of qp:\n%v", summary)
-	}
-	_, err = callsHeadline(counts.Record{{Name: "unknown Write"}})
+	_, err = groupCalls(counts.Record{{Name: "unknown Write"}})
 	expect.Text(t, err, "unknown Write")
+}
+
+func TestSummaryShowsWhichSideWins(t *testing.T) {
+	for _, c := range []struct {
+		ours         []float64
+		blue, orange bool
+	}{{[]float64{0.5, 0.9}, true, false}, {[]float64{0.5, 2}, true, true}, {[]float64{2}, false, true}, {[]float64{1000}, false, true}} {
+		rows := collect(c.ours, func(ours float64) counts.Row { return counts.Row{Ours: ours, C: 1} })
+		chart := drawSummary([]section{{"a & b", []spread{{"<c>", "C", rows}}}})
+		if strings.Contains(chart, blue) != c.blue || strings.Contains(chart, orange) != c.orange || !strings.Contains(chart, span(c.ours)) {
+			t.Errorf("the ratios %v are drawn as:\n%s", c.ours, chart)
+		}
+		expect.OK(t, xml.Unmarshal([]byte(chart), new(struct{})))
+	}
 }
 
 func TestBenchmarks(t *testing.T) {

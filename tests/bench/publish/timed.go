@@ -115,19 +115,24 @@ func shapeHeading(first string) []string {
 	return []string{first, "Alone", "In 16s, the last signaled", "In 16s, all signaled"}
 }
 
-func timedBlocks(dir string) (blocks, error) {
+// timedBlocks returns the summary for the page, and a record with a line for each request.
+func timedBlocks(dir string) (_ blocks, record string, err error) {
 	stock, runs, err := readTimings(filepath.Join(dir, "stock-*.csv"))
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	unfenced, _, err := readTimings(filepath.Join(dir, "unfenced-*.csv"))
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
-	mlx5, rxe := stock.of("mlx5", "C"), stock.of("rxe", "C")
+	mlx5, rxe, lockFree := stock.of("mlx5", "C"), stock.of("rxe", "C"), stock.of("mlx5", "C-lock-free")
 	fence, err := fenceShare(mlx5.in(allSignaled), unfenced.of("mlx5", "C").in(allSignaled))
 	if err != nil {
-		return nil, err
+		return nil, "", err
+	}
+	nanoseconds := collect(mlx5.in(alone), func(t timing) float64 { return t.ns })
+	if len(nanoseconds) == 0 {
+		return nil, "", fmt.Errorf("the tables in %s have no lone request on mlx5", dir)
 	}
 
 	byRequest := table{shapeHeading(fmt.Sprintf("Ratio to thread-safe C, over %d runs", runs))}
@@ -136,28 +141,19 @@ func timedBlocks(dir string) (blocks, error) {
 			byRequest = append(byRequest, ts.named(request).spans(ts[0].driver+" "+request, ratio))
 		}
 	}
-	lockFree := stock.of("mlx5", "C-lock-free")
-	nanoseconds := collect(mlx5.in(alone), func(t timing) float64 { return t.ns })
-	if len(nanoseconds) == 0 {
-		return nil, fmt.Errorf("the tables in %s have no lone request on mlx5", dir)
+	byRequest = append(byRequest, mlx5.spans("mlx5, all requests, with SingleGoroutine", singleRatio), rxe.spans("rxe, all requests, with SingleGoroutine", singleRatio))
+	summary := table{
+		shapeHeading(fmt.Sprintf("Over %d runs", runs)),
+		mlx5.spans("mlx5", ratio),
+		lockFree.spans("mlx5, against lock-free C", ratio),
+		lockFree.spans("mlx5, both lock-free", singleRatio),
+		stock.of("mlx5", "cgo").spans("mlx5, against cgo", ratio),
+		rxe.spans("rxe", ratio),
 	}
 	return blocks{
-		"timed headline": table{
-			shapeHeading("CPU time over plain memory"),
-			mlx5.spans(fmt.Sprintf("%d kinds of request on mlx5", len(mlx5.requests())), ratio),
-			lockFree.spans("The same, with neither side taking locks", singleRatio),
-		}.String(),
-		"timed rows": fmt.Sprintf("%v\nA lone request on mlx5 took pureverbs %.0f to %.0f ns in these runs.", byRequest, slices.Min(nanoseconds), slices.Max(nanoseconds)),
-		"other peers": table{
-			shapeHeading("Ratio over all requests and runs"),
-			lockFree.spans("mlx5, to lock-free C", ratio),
-			lockFree.spans("mlx5 with `SingleGoroutine`, to lock-free C", singleRatio),
-			mlx5.spans("mlx5 with `SingleGoroutine`, to thread-safe C", singleRatio),
-			rxe.spans("rxe with `SingleGoroutine`, to thread-safe C", singleRatio),
-			stock.of("mlx5", "cgo").spans("mlx5, to cgo", ratio),
-		}.String(),
+		"timed": fmt.Sprintf("%v\nA lone request on mlx5 took pureverbs %.0f to %.0f ns.", summary, slices.Min(nanoseconds), slices.Max(nanoseconds)),
 		"fence": fence,
-	}, nil
+	}, byRequest.tsv(), nil
 }
 
 // fenceShare says how much of our lead over C goes when C has no fences. It works
@@ -175,7 +171,7 @@ func fenceShare(stock, unfenced timings) (string, error) {
 	if lead <= 0 {
 		return "", fmt.Errorf("the %d timings of batches with every request signalled show no lead", len(stock))
 	}
-	return fmt.Sprintf("Against that copy, the ratio in 16s with all signaled is %s. So the fences make %.0f%% of the lead in that column.",
+	return fmt.Sprintf("Against a libmlx5 without those fences, the last column is %s, so they make %.0f%% of our lead there.",
 		span(collect(unfenced, ratio)), 100*(1-leadWithout/lead)), nil
 }
 

@@ -71,14 +71,37 @@ func vet(t *testing.T, page, program string) {
 	}
 }
 
-var link = regexp.MustCompile(`\]\(([^):#\s]+)(?:#[^)]*)?\)`)
+var (
+	link        = regexp.MustCompile(`\]\(([^):#\s]*)(?:#([^)]*))?\)`)
+	fenced      = regexp.MustCompile("(?ms)^```.*?^```")
+	heading     = regexp.MustCompile(`(?m)^#+ (.*)$`)
+	notInAnchor = regexp.MustCompile(`[^\pL\pN _-]`)
+)
+
+// anchors returns the anchors that GitHub gives to the headings of a page.
+func anchors(page string) (all []string) {
+	for _, match := range heading.FindAllStringSubmatch(fenced.ReplaceAllString(page, ""), -1) {
+		all = append(all, strings.ReplaceAll(notInAnchor.ReplaceAllString(strings.ToLower(match[1]), ""), " ", "-"))
+	}
+	return all
+}
 
 func TestLinksLeadSomewhere(t *testing.T) {
-	for page, text := range read(t, ".md") {
-		for _, match := range link.FindAllStringSubmatch(snippet.ReplaceAllString(text, ""), -1) {
-			if _, err := os.Stat(filepath.Join(filepath.Dir(page), match[1])); err != nil {
-				t.Errorf("%s: %v", page, err)
+	pages := read(t, ".md")
+	follow := func(from, target, anchor string) {
+		if _, err := os.Stat(target); err != nil {
+			t.Errorf("%s: %v", from, err)
+		} else if anchor != "" && !slices.Contains(anchors(pages[target]), anchor) {
+			t.Errorf("%s: %s has no heading #%s", from, target, anchor)
+		}
+	}
+	for page, text := range pages {
+		for _, match := range link.FindAllStringSubmatch(fenced.ReplaceAllString(text, ""), -1) {
+			target := page
+			if match[1] != "" {
+				target = filepath.Join(filepath.Dir(page), match[1])
 			}
+			follow(page, target, match[2])
 		}
 	}
 }
