@@ -1,9 +1,3 @@
-// Package connectx models ConnectX-5 virtual functions with one RoCE or InfiniBand port
-// each, well enough for the unmodified mlx5 kernel drivers and libmlx5 to run on them in QEMU.
-//
-// It exists to judge drivers, so it is strict: whatever breaks the device's
-// programming rules becomes a misuse report. It shares no code or constants with
-// the provider it judges. See docs/connectx-model.md.
 package connectx
 
 import (
@@ -33,6 +27,7 @@ type device struct {
 	// These come from outside the card, and so outlast a restart of its firmware.
 	partitions []uint16
 	unplugged  bool
+	corruption pci.Corruption
 }
 
 // hca is the state that a restart of the firmware forgets.

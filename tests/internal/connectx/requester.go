@@ -6,6 +6,7 @@ import (
 
 	"github.com/pureverbs/pureverbs/tests/internal/connectx/control"
 	"github.com/pureverbs/pureverbs/tests/internal/connectx/ifc"
+	"github.com/pureverbs/pureverbs/tests/internal/pci"
 )
 
 const (
@@ -89,6 +90,9 @@ func (d *device) attempt(q *qp, r *request) outcome {
 		right = localWrite
 	}
 	local, s := d.gather(q, w[dataOffset(q.service, w.opcode()):], right)
+	if s == success && !w.fetches() && d.corruption.Strikes(local.size()) {
+		local = scatter{pci.Corrupted(local.bytes())}
+	}
 	switch {
 	case s != success:
 		return outcome{syndrome: s}

@@ -70,6 +70,8 @@ func (f *fabric) steer(request control.Request, reply *control.Reply) (err error
 		reply.Number, f.maxUARs = f.maxUARs, request.Number
 	case control.VerbPartitions:
 		return d.setPartitions(request.PKeys)
+	case control.VerbCorrupt:
+		reply.WasOn = d.corruption.Arm(request.Number)
 	case control.VerbLink:
 		return d.setLink(request.On)
 	default:

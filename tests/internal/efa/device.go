@@ -43,11 +43,12 @@ type gid = [16]byte
 // A device is one card.
 type device struct {
 	*fabric
-	index     int
-	gid       gid
-	function  *pci.Function
-	registers [regEnd]byte
-	blocked   bool
+	index      int
+	gid        gid
+	function   *pci.Function
+	registers  [regEnd]byte
+	blocked    bool
+	corruption pci.Corruption
 	objects
 }
 

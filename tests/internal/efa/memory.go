@@ -1,5 +1,7 @@
 package efa
 
+import "github.com/pureverbs/pureverbs/tests/internal/pci"
+
 // Permissions of a region.
 const (
 	localWrite  = 1
@@ -113,6 +115,9 @@ func (d *device) walk(spans []span, visit func([]byte)) {
 
 func (d *device) gather(spans ...span) (data []byte) {
 	d.walk(spans, func(b []byte) { data = append(data, b...) })
+	if d.corruption.Strikes(uint64(len(data))) {
+		return pci.Corrupted(data)
+	}
 	return data
 }
 

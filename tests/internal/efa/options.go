@@ -1,8 +1,3 @@
-// Package efa is a software model of AWS's Elastic Fabric Adapter, on which Linux's unchanged efa
-// driver and libefa run. It delivers out of order, and reports software that breaks the device's rules.
-//
-// Its layouts follow the driver's headers. It shares no constant with provider/efa, so that a
-// mistake in one shows against the other. docs/efa.md lists what it guesses.
 package efa
 
 import (

@@ -16,6 +16,8 @@ func (f *fabric) steer(request control.Request) (reply control.Reply, err error)
 	switch request.Verb {
 	case control.VerbBlock:
 		d.blocked = request.On
+	case control.VerbCorrupt:
+		reply.WasOn = d.corruption.Arm(request.Number)
 	case control.VerbMisuse:
 		reply.Misuse = f.TakeMisuse()
 	case control.VerbRecord:

@@ -137,6 +137,13 @@ func SetLink(card int, up bool) error {
 	return err
 }
 
+// Corrupt has a card change one byte in the nth long message that it sends or writes from now on, without any error.
+// Zero withdraws the order. The result says whether an earlier order was still waiting for its message.
+func Corrupt(card, n int) (wasWaiting bool, err error) {
+	reply, err := call(Request{Verb: VerbCorrupt, Card: card, Number: n})
+	return reply.WasOn, err
+}
+
 func call(request Request) (reply Reply, err error) {
 	reply, err = pci.Call[Reply](PortName, request)
 	if err != nil {

@@ -39,6 +39,7 @@ const (
 	VerbLimitUARs  Verb = "limit-uars"
 	VerbPartitions Verb = "partitions"
 	VerbLink       Verb = "link"
+	VerbCorrupt    Verb = "corrupt"
 )
 
 // A Request is a line from the guest to the model.

@@ -16,21 +16,24 @@ type Verb string
 
 // The verbs.
 const (
-	VerbBlock  Verb = "block"
-	VerbMisuse Verb = "misuse"
-	VerbRecord Verb = "record"
+	VerbBlock   Verb = "block"
+	VerbCorrupt Verb = "corrupt"
+	VerbMisuse  Verb = "misuse"
+	VerbRecord  Verb = "record"
 )
 
 // A Request goes from the guest to the model.
 type Request struct {
-	Verb Verb
-	Card int
-	QPN  uint16
-	On   bool
+	Verb   Verb
+	Card   int
+	QPN    uint16
+	On     bool
+	Number int
 }
 
 // A Reply is the model's answer.
 type Reply struct {
+	WasOn     bool
 	Misuse    []string
 	Recording *Recording
 }
@@ -47,6 +50,13 @@ type Recording struct {
 func Block(card int, on bool) error {
 	_, err := call(Request{Verb: VerbBlock, Card: card, On: on})
 	return err
+}
+
+// Corrupt has a card change one byte in the nth long packet of data that leaves it from now on, without any error.
+// Zero withdraws the order. The result says whether an earlier order was still waiting for its packet.
+func Corrupt(card, n int) (wasWaiting bool, err error) {
+	reply, err := call(Request{Verb: VerbCorrupt, Card: card, Number: n})
+	return reply.WasOn, err
 }
 
 // TakeMisuse returns and forgets the misuse reports, so that they do not fail the run.
