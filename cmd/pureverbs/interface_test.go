@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/check"
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/perftest"
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/portcounters"
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/railbench"
@@ -26,6 +27,7 @@ const interfaceRecord = "testdata/interface.txt"
 var jsonOutputs = map[string]reflect.Type{
 	"bench TEST":     reflect.TypeFor[perftest.Report](),
 	"bench transfer": reflect.TypeFor[railbench.Report](),
+	"check":          reflect.TypeFor[check.Report](),
 	"counters":       reflect.TypeFor[portcounters.Report](),
 	"demo":           reflect.TypeFor[demoReport](),
 	"devices":        reflect.TypeFor[[]listedDevice](),

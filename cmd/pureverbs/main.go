@@ -19,6 +19,7 @@ func subcommands() []*cobra.Command {
 	return []*cobra.Command{
 		newBenchCommand(),
 		newCastCommand(),
+		newCheckCommand(),
 		newCountersCommand(),
 		newDemoCommand(),
 		newDevicesCommand(),

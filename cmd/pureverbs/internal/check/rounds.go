@@ -1,0 +1,202 @@
+package check
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/pairtest"
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/portcounters"
+	"github.com/pureverbs/pureverbs/internal/progress"
+)
+
+// tickInterval is how often a busy rank tells the meeting how far it is. That is also its sign of life.
+const tickInterval = 500 * time.Millisecond
+
+// An outcome is all that the reporter has collected. Its slices are by rank, with nil for a rank that has given nothing.
+type outcome struct {
+	settings      Settings
+	schedule      schedule
+	introductions []*introduction
+	hosts         []*Host
+	counters      []*map[string][]portcounters.Change // by port
+	absent        map[int]error
+	pairs         []pairOutcome
+}
+
+type pairOutcome struct {
+	leader, follower int
+	roundResult
+}
+
+func (m *member) runRounds(ctx context.Context) (o *outcome, err error) {
+	o = &outcome{settings: m.settings, schedule: schedule{len(m.testers), m.settings.Quick}, introductions: m.introductions}
+	own := m.config.Host
+	own.Chosen = m.config.Chosen
+	for _, port := range m.config.Ports {
+		own.Ports = append(own.Ports, Port{PortInfo: port.PortInfo})
+	}
+	if o.hosts, err = gather(ctx, m, own); err != nil {
+		return nil, err
+	}
+
+	terminal := io.Discard
+	if m.reports() && m.config.Progress != nil {
+		terminal = m.config.Progress
+	}
+	bar := progress.Start(terminal, fmt.Sprintf("checking %s in %s", count(len(m.testers), "host"), count(o.schedule.rounds(), "round")), int64(o.schedule.rounds()*finished))
+	defer bar.Finish()
+	for round := range o.schedule.rounds() {
+		own, err := m.runRound(ctx, round, m.partnerOf(o.schedule, round, m.config.Job.Rank), bar)
+		if err != nil {
+			return nil, err
+		}
+		results, err := gather(ctx, m, own)
+		if err != nil {
+			return nil, err
+		}
+		for rank, result := range results {
+			if partner := m.partnerOf(o.schedule, round, rank); result != nil && partner >= rank {
+				o.pairs = append(o.pairs, pairOutcome{rank, partner, *result})
+			}
+		}
+	}
+
+	risen := map[string][]portcounters.Change{}
+	for _, port := range m.config.Ports {
+		risen[port.Name] = port.RisenErrors()
+	}
+	o.counters, err = gather(ctx, m, risen)
+	o.absent = m.meeting.Absent()
+	return o, err
+}
+
+// partnerOf is schedule.partner for ranks.
+func (m *member) partnerOf(s schedule, round, rank int) int {
+	host, tests := slices.BinarySearch(m.testers, rank)
+	if !tests || s.partner(round, host) == nobody {
+		return nobody
+	}
+	return m.testers[s.partner(round, host)]
+}
+
+// runRound tests the rails to a partner, and returns once every rank has finished the round or is gone.
+func (m *member) runRound(ctx context.Context, round, partner int, bar *progress.Bar) (roundResult, error) {
+	if _, gone := m.meeting.Absent()[partner]; gone {
+		partner = nobody
+	}
+	job := m.startJob(ctx, round, partner)
+	defer job.abandon(m.settings.Timeout)
+	for shown := 0; shown < finished; {
+		percent, err := job.await(ctx, 3*m.settings.Timeout)
+		if err != nil {
+			return roundResult{}, err
+		}
+		all, err := exchange(ctx, m, percent)
+		if err != nil {
+			return roundResult{}, err
+		}
+		if partner != nobody && all[partner] == nil {
+			job.cancel()
+		}
+		slowest := finished
+		for _, theirs := range all {
+			if theirs != nil {
+				slowest = min(slowest, max(*theirs, shown))
+			}
+		}
+		bar.Add(int64(slowest - shown))
+		shown = slowest
+	}
+	return job.result, nil
+}
+
+// A job is a rank's part in one round. It has a goroutine of its own, so that the rank stays at the meeting whatever the device does.
+type job struct {
+	cancel  context.CancelFunc
+	percent atomic.Int64
+	stepped atomic.Pointer[time.Time] // when it last made progress
+	done    chan struct{}
+	result  roundResult
+}
+
+func (m *member) startJob(ctx context.Context, round, partner int) *job {
+	j := &job{done: make(chan struct{})}
+	ctx, j.cancel = context.WithCancel(ctx)
+	j.advance(0)
+	go func() {
+		defer close(j.done)
+		if partner == nobody {
+			return
+		}
+		rails, err := m.testPair(ctx, round, partner, m.settings.pairConfig(j.advance))
+		if partner < m.config.Job.Rank {
+			return // the leader reports for both
+		}
+		j.result.Rails = rails
+		if err != nil {
+			j.result.Error = err.Error()
+		}
+	}()
+	return j
+}
+
+func (j *job) advance(done float64) {
+	j.percent.Store(min(int64(done*finished), finished-1))
+	j.stepped.Store(new(time.Now()))
+}
+
+// await returns how far the job is, after one tick or as soon as it has ended. Each step of a job has a
+// time limit, so a job that makes no progress for patience is stuck in a call that cannot be interrupted.
+func (j *job) await(ctx context.Context, patience time.Duration) (percent int, err error) {
+	select {
+	case <-j.done:
+		return finished, nil
+	case <-ctx.Done():
+		return 0, context.Cause(ctx)
+	case <-time.After(tickInterval):
+	}
+	if time.Since(*j.stepped.Load()) > patience {
+		return 0, fmt.Errorf("%w for %v; see the kernel log", ErrStuck, patience)
+	}
+	return int(j.percent.Load()), nil
+}
+
+// abandon ends the job, and waits for it unless it is stuck.
+func (j *job) abandon(patience time.Duration) {
+	j.cancel()
+	select {
+	case <-j.done:
+	case <-time.After(patience):
+	}
+}
+
+// testPair runs on both ranks of a pair. The lower one leads, and calls at the other's door.
+func (m *member) testPair(ctx context.Context, round, partner int, config pairtest.Config) ([]pairtest.Result, error) {
+	if partner == m.config.Job.Rank {
+		return pairtest.RunAlone(ctx, m.config.Ports, config)
+	}
+	leads := m.config.Job.Rank < partner
+	connectCtx, cancel := context.WithTimeout(ctx, config.Timeout)
+	defer cancel()
+	var (
+		conn net.Conn
+		err  error
+	)
+	if theirs := m.introductions[partner]; leads {
+		conn, err = knock(connectCtx, netip.AddrPortFrom(m.meeting.Host(partner), theirs.TCPPort), greeting{theirs.Token, round})
+	} else {
+		conn, err = m.door.await(connectCtx, round)
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	config.Progress(0)
+	return pairtest.Run(ctx, conn, leads, m.config.Ports, config)
+}

@@ -1,0 +1,27 @@
+//go:build kernel && mlx5
+
+package check
+
+import (
+	"testing"
+
+	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/tests/internal/connectx/control"
+	"github.com/pureverbs/pureverbs/tests/internal/process"
+)
+
+func TestCheckFindsOneCorruptByte(t *testing.T) {
+	wantOneCorruptByteFound(t, control.Corrupt, 20, "do not trust this rail with data; run rdma-core's")
+}
+
+func TestCheckPostsWithBlueFlame(t *testing.T) {
+	before, err := control.Counters(control.AllQPs)
+	expect.OK(t, err)
+	process.Start(t, command+" -d mlx5_0").Wait(0)
+	after, err := control.Counters(control.AllQPs)
+	expect.OK(t, err)
+	// The test of many threads alone has 32 requests on each of 16 queue pairs. A guest's device may lack BlueFlame.
+	if copied := after.BlueFlames - before.BlueFlames; copied != 0 && copied < 32*16 {
+		t.Errorf("only %d requests went by BlueFlame", copied)
+	}
+}
