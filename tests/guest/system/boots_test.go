@@ -62,7 +62,7 @@ const (
 	ringTests = "^Test(Operations|LargeTransfers|ScatterGather|Inline|Unsignaled|Fence|Drain|DCOperations|BadRemoteKey|CloseRacesWithPost|" +
 		"SameAsLibmlx5|BlueFlame|ErrorCompletions|TransfersAgainstC|AtomicsAgainstC)"
 	clusterSample = "^Test(CollectivesBetween|BedHas|ManagementNames|CastAmong|FirstDevices|Names|Wildcard|ListenerOnOne|AutoStays|EveryQueuePair|VLAN|DoctorTakesNames|" +
-		"CommandRping|ReadsBesideSends|TransferStops|TransferOutlasts|TransferCommand)"
+		"CommandRping|ReadsBesideSends|TransferStops|TransferOutlasts|TransferCommand)|^TestTutorial$/one_network"
 )
 
 // boots lists the guests.
