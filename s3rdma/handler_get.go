@@ -46,7 +46,7 @@ func (x *exchange) get(token Token) {
 	case sized && object.written() != token.Remote.Len:
 		x.serveOrdinary(fault.Explain(errHandlerFault, "the handler wrote %d bytes of the %d that it announced", object.written(), token.Remote.Len))
 	default:
-		x.server.meter.add(counts{Gets: 1})
+		x.server.meter.add(gets, 1)
 		x.sendSuccess(held, held.status, object.written())
 	}
 }

@@ -90,7 +90,7 @@ func (x *exchange) store(body *reader, size uint64) error {
 	case !ended:
 		return fault.Explain(errHandlerFault, "the handler reported success without reading the whole body")
 	}
-	x.server.meter.add(counts{Puts: 1})
+	x.server.meter.add(puts, 1)
 	x.sendSuccess(held, http.StatusOK, size)
 	return nil
 }

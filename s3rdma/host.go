@@ -119,4 +119,6 @@ func (s *Server) acquire(ctx context.Context, turns semaphore) error {
 	}
 }
 
-func (s *Server) countStall(since time.Time) { s.meter.add(counts{QueueStall: time.Since(since)}) }
+func (s *Server) countStall(since time.Time) {
+	s.meter.add(stalledNanoseconds, uint64(time.Since(since)))
+}

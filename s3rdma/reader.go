@@ -81,7 +81,7 @@ func (r *reader) end() {
 	r.ended = true
 	r.release()
 	if r.standalone {
-		r.server.meter.add(counts{Puts: 1})
+		r.server.meter.add(puts, 1)
 	}
 }
 

@@ -2,7 +2,7 @@ package s3rdma
 
 import (
 	"errors"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/bridge"
@@ -55,75 +55,89 @@ var (
 	errBadReply     = tally.NewError("bad_reply", "the server's confirmation does not fit the request")
 )
 
-// counts is Stats with the method that a sum needs.
-type counts Stats
+// A counter is one of the numbers in Stats.
+type counter int
 
-func (c *counts) Add(more counts) {
-	c.Transfers += more.Transfers
-	c.Gets += more.Gets
-	c.Puts += more.Puts
-	c.BytesSent += more.BytesSent
-	c.BytesReceived += more.BytesReceived
-	c.CopiedBytes += more.CopiedBytes
-	c.ZeroCopyBytes += more.ZeroCopyBytes
-	c.QueueStall += more.QueueStall
-	c.PinnedBytes += more.PinnedBytes
-	c.Fallbacks = tally.Merge(c.Fallbacks, more.Fallbacks)
-	c.Errors = tally.Merge(c.Errors, more.Errors)
-}
+const (
+	runningTransfers counter = iota
+	gets
+	puts
+	bytesSent
+	bytesReceived
+	copiedBytes
+	zeroCopyBytes
+	stalledNanoseconds
+	counterCount
+)
 
 // A meter holds the counters of a Server or a Client. It adds each count to those of the process at once,
 // because a closed server or client goes on counting fallbacks, and one without DC need never be closed.
 type meter struct {
-	mu     sync.Mutex
-	counts counts
+	counters          [counterCount]atomic.Uint64
+	fallbacks, errors tally.Errors
 }
 
-var (
-	processMeter meter
-	openAdapters tally.Sum[counts, *counts] // for their pinned memory
-)
+var processMeter meter
 
-func (m *meter) add(more counts) {
-	for _, to := range [...]*meter{m, &processMeter} {
-		to.mu.Lock()
-		to.counts.Add(more)
-		to.mu.Unlock()
-	}
+func (m *meter) add(c counter, amount uint64) {
+	m.counters[c].Add(amount)
+	processMeter.counters[c].Add(amount)
+}
+
+func (m *meter) decrement(c counter) { m.add(c, ^uint64(0)) }
+
+// addMoved counts the data of a transfer, in the direction bytesSent or bytesReceived.
+func (m *meter) addMoved(direction counter, copied, zeroCopy uint64) {
+	m.add(direction, copied+zeroCopy)
+	m.add(copiedBytes, copied)
+	m.add(zeroCopyBytes, zeroCopy)
 }
 
 func (m *meter) addFallback(reason error) {
-	m.add(counts{Fallbacks: map[string]uint64{tally.Cause(reason): 1}})
+	m.fallbacks.Add(reason)
+	processMeter.fallbacks.Add(reason)
 }
 
-func (m *meter) addError(err error) { m.add(counts{Errors: map[string]uint64{tally.Cause(err): 1}}) }
-
-// plus returns the sum of the meter and of gauges, which has no maps.
-func (m *meter) plus(gauges counts) Stats {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	gauges.Add(m.counts)
-	return Stats(gauges)
+func (m *meter) addError(err error) {
+	m.errors.Add(err)
+	processMeter.errors.Add(err)
 }
 
-var verbs = bridge.Get[uverbs.Device, uverbs.PD, uverbs.CQ, uverbs.QP]()
-
-// Snapshot returns the adapter's pinned memory.
-func (a adapter) Snapshot() counts {
-	if a.pd == nil {
-		return counts{}
+func (m *meter) snapshot(pinned pinnedBytes) Stats {
+	load := func(c counter) uint64 { return m.counters[c].Load() }
+	return Stats{
+		Transfers: int(load(runningTransfers)), Gets: load(gets), Puts: load(puts),
+		BytesSent: load(bytesSent), BytesReceived: load(bytesReceived), CopiedBytes: load(copiedBytes), ZeroCopyBytes: load(zeroCopyBytes),
+		QueueStall: time.Duration(load(stalledNanoseconds)), PinnedBytes: int(pinned),
+		Fallbacks: m.fallbacks.Snapshot(), Errors: m.errors.Snapshot(),
 	}
-	return counts{PinnedBytes: verbs.Regions(a.pd).PinnedBytes()}
+}
+
+type pinnedBytes int
+
+func (p *pinnedBytes) Add(more pinnedBytes) { *p += more }
+
+var (
+	openAdapters tally.Sum[pinnedBytes, *pinnedBytes]
+	verbs        = bridge.Get[uverbs.Device, uverbs.PD, uverbs.CQ, uverbs.QP]()
+)
+
+// Snapshot returns the adapter's part of openAdapters.
+func (a adapter) Snapshot() pinnedBytes {
+	if a.pd == nil {
+		return 0
+	}
+	return pinnedBytes(verbs.Regions(a.pd).PinnedBytes())
 }
 
 // Stats returns the server's counters. It also works after Close.
-func (s *Server) Stats() Stats { return s.meter.plus(s.adapter.Snapshot()) }
+func (s *Server) Stats() Stats { return s.meter.snapshot(s.adapter.Snapshot()) }
 
 // Stats returns the client's counters. It also works after Close.
-func (c *Client) Stats() Stats { return c.meter.plus(c.adapter.Snapshot()) }
+func (c *Client) Stats() Stats { return c.meter.snapshot(c.adapter.Snapshot()) }
 
 // TotalStats returns the sum over all servers and clients of the process, including those that were closed.
 func TotalStats() Stats {
 	pinned, _ := openAdapters.Total()
-	return processMeter.plus(pinned)
+	return processMeter.snapshot(pinned)
 }

@@ -76,7 +76,7 @@ func (t *transfer) takeTurn() error {
 	if err == nil {
 		t.in, err = s.takeInitiator()
 		if err == nil {
-			s.meter.add(counts{Transfers: 1})
+			s.meter.add(runningTransfers, 1)
 			return nil
 		}
 		s.turns.release()
@@ -133,19 +133,18 @@ func (t *transfer) release() {
 }
 
 func (t *transfer) countEnd() {
-	ended := counts{Transfers: -1}
-	if t.err == nil {
-		ended.CopiedBytes, ended.ZeroCopyBytes = t.copied, t.direct
-		if t.op == work.OpRead {
-			ended.BytesReceived = t.copied + t.direct
-		} else {
-			ended.BytesSent = t.copied + t.direct
-		}
-		if t.standalone && t.op == work.OpWrite {
-			ended.Gets = 1
+	m := &t.server.meter
+	m.decrement(runningTransfers)
+	switch {
+	case t.err != nil:
+	case t.op == work.OpRead:
+		m.addMoved(bytesReceived, t.copied, t.direct)
+	default:
+		m.addMoved(bytesSent, t.copied, t.direct)
+		if t.standalone {
+			m.add(gets, 1)
 		}
 	}
-	t.server.meter.add(ended)
 }
 
 // await waits until the request with the given number has completed.

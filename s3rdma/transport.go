@@ -178,7 +178,8 @@ func (o *offer) get() (*http.Response, error) {
 		if size, ok := o.transferred(response); ok {
 			discard(response)
 			response.Body = &received{bytes.NewReader(o.buffer.Bytes()[:size]), sync.OnceFunc(func() { o.buffer.receiving.Store(false) })}
-			o.meter().add(counts{Gets: 1, BytesReceived: size, ZeroCopyBytes: size})
+			o.meter().add(gets, 1)
+			o.meter().addMoved(bytesReceived, 0, size)
 			response.ContentLength = int64(size)
 			response.Header.Set("Content-Length", strconv.FormatUint(size, 10))
 			return response, nil
@@ -225,7 +226,8 @@ func (o *offer) put() (*http.Response, error) {
 			discard(response)
 			return o.fallBack(whyNotRDMA(response))
 		}
-		o.meter().add(counts{Puts: 1, BytesSent: o.token.Remote.Len, ZeroCopyBytes: o.token.Remote.Len})
+		o.meter().add(puts, 1)
+		o.meter().addMoved(bytesSent, 0, o.token.Remote.Len)
 	}
 	if o.request.Body != nil {
 		_ = o.request.Body.Close() // a RoundTripper must, and has no use for the result
