@@ -91,6 +91,7 @@ func TestStatsSplitAnyBatchByDirection(t *testing.T) {
 }
 
 func TestStatsShowARailFailureThatNoBatchReports(t *testing.T) {
+	t.Parallel()
 	for _, k := range []kind{ordered, unordered} {
 		r := newBed(t, k).newRig(1<<20, smallWindow)
 		r.cut(r.a, 0, r.b)
@@ -103,6 +104,32 @@ func TestStatsShowARailFailureThatNoBatchReports(t *testing.T) {
 		r.fabric.Unplug(r.b.devices[1])
 		testbed.Await(t, "the second failure", func() bool { return r.a.Stats().RailFailures["port_down"] > 0 })
 	}
+}
+
+func TestStatsNeverFallWhilePeersComeAndGo(t *testing.T) {
+	r := newBed(t, ordered).newRig(10_000, transfer.Config{})
+	var reader sync.WaitGroup
+	reader.Go(func() {
+		for last := r.a.Stats(); last.PinnedBytes > 0; { // until Close
+			now := r.a.Stats()
+			if now.BytesWritten < last.BytesWritten || now.NotificationsSent < last.NotificationsSent {
+				t.Errorf("the counters went from %+v to %+v", last, now)
+			}
+			last = now
+		}
+	})
+	const peers = 10
+	for range peers {
+		b := r.writeAll()
+		b.Notify(nil)
+		r.complete(b)
+		expect.OK(t, r.peer.Close())
+		r.peer = r.dial(r.a, r.b)
+		r.remote = r.open(r.peer, "far")
+	}
+	expect.OK(t, r.a.Close())
+	reader.Wait()
+	wantStats(t, r.a.Stats(), transfer.Stats{Batches: peers, Writes: peers, BytesWritten: peers * 10_000, NotificationsSent: peers})
 }
 
 func TestStatsCountFailedHandshakesAndPeers(t *testing.T) {

@@ -24,7 +24,7 @@ func addCompletions(cmd *cobra.Command) {
 	}
 	cmd.Flags().VisitAll(func(flag *pflag.Flag) {
 		placeholder, _ := pflag.UnquoteUsage(flag)
-		var complete cobra.CompletionFunc = cobra.NoFileCompletions
+		complete := cobra.NoFileCompletions
 		switch {
 		case flag.Name == "device" || slices.Contains(flag.Annotations[spellingOf], "device"):
 			complete = completeDevices(flag.Value.Type() == "stringSlice")

@@ -140,7 +140,7 @@ func TestCountersExplainsMissingDevices(t *testing.T) {
 
 func TestIntervalAsPeopleTypeIt(t *testing.T) {
 	for text, want := range map[string]time.Duration{
-		"2": 2 * time.Second, "0.5": time.Second / 2, ".1": time.Second / 10, " 250MS\r": time.Second / 4, "1m": time.Minute,
+		"2": 2 * time.Second, "0.5": time.Second / 2, ".1": time.Second / 10, "250MS": time.Second / 4, "1m\r\n": time.Minute,
 		"0": 0, "-1": 0, "10ms": 0, "25h": 0, "": 0, "NaN": 0, "1,5": 0,
 	} {
 		var w counterWatch
