@@ -98,8 +98,7 @@ func (q *QP) PostSend(reqs []work.Send) (int, error) {
 		goto record
 
 	atomic:
-		if len(r.Local) != 1 || r.Local[0].Len != provider.WordSize || len(r.Inline) != 0 ||
-			r.Remote.Len < provider.WordSize || r.Remote.Addr%provider.WordSize != 0 {
+		if malformedAtomic(r) {
 			goto stop
 		}
 		wqe.word.set(&r.Local[0])
@@ -179,6 +178,12 @@ func (q *QP) PostSend(reqs []work.Send) (int, error) {
 	}
 stop:
 	return q.stopAt(r, seq, end)
+}
+
+// malformedAtomic reports whether a fetch-add or compare-swap lacks its one word of Local, or an aligned word at Remote.
+func malformedAtomic(r *work.Send) bool {
+	return len(r.Local) != 1 || r.Local[0].Len != provider.WordSize || len(r.Inline) != 0 ||
+		r.Remote.Len < provider.WordSize || r.Remote.Addr%provider.WordSize != 0
 }
 
 // lister returns the function that writes those ranges of a list that are not empty into a WQE, from offset on. That returns

@@ -12,9 +12,10 @@ import (
 
 // An initiator is a DC initiator. Its WQEs are those of RC, with an address vector after the control segment.
 // It has an encoder of its own, because allowing for that shift in QP.PostSend would cost every other transport a register.
+// Both encoders spell out the data segments and the ledger's record. Shared as inlined functions, either costs a request up to 3 instructions.
 type initiator struct{ *QP }
 
-// PostSend is as that of QP.
+// PostSend does for a DC initiator what QP.PostSend does for the other transports.
 func (in initiator) PostSend(reqs []work.Send) (int, error) {
 	q, r, count := in.QP, unsafe.SliceData(reqs), len(reqs)
 	if !q.sends.Roomy(count) {
@@ -70,8 +71,7 @@ func (in initiator) PostSend(reqs []work.Send) (int, error) {
 			wqe.afterVector().operands.set(r.Swap, r.Compare)
 		}
 
-		if len(r.Local) != 1 || r.Local[0].Len != provider.WordSize || len(r.Inline) != 0 ||
-			r.Remote.Len < provider.WordSize || r.Remote.Addr%provider.WordSize != 0 {
+		if malformedAtomic(r) {
 			goto stop
 		}
 		wqe.afterVector().word.set(&r.Local[0])
