@@ -26,6 +26,7 @@ type transport interface {
 // values, and its errors other than io.EOF are *net.OpError values.
 type Conn struct {
 	transport transport
+	rdma      *stream // the transport, or nil over TCP
 	fallback  error
 	meter     *meter
 
@@ -42,7 +43,7 @@ func newRDMAConn(conn *session.Conn, listener ...*totals) *Conn {
 	s.meter.connected(true)
 	s.meter.follow(conn)
 	s.meter.join(listener...)
-	return &Conn{transport: s, meter: &s.meter}
+	return &Conn{transport: s, rdma: s, meter: &s.meter}
 }
 
 // newTCPConn is newRDMAConn for TCP.
@@ -56,7 +57,7 @@ func newTCPConn(conn *net.TCPConn, listener ...*totals) *Conn {
 
 // Transport returns "rdma" or "tcp".
 func (c *Conn) Transport() string {
-	if _, isRDMA := c.transport.(*stream); isRDMA {
+	if c.rdma != nil {
 		return networkRDMA
 	}
 	return networkTCP
@@ -76,8 +77,8 @@ func (c *Conn) Fallback() error { return c.fallback }
 // called Close or CloseWrite. If an RDMA peer died, the error matches syscall.ECONNRESET. A peer that breaks the protocol
 // ends the connection, with ErrProtocol unless the device has refused the peer's request first.
 func (c *Conn) Read(p []byte) (int, error) {
-	if s, isRDMA := c.transport.(*stream); isRDMA {
-		return s.Read(p)
+	if c.rdma != nil {
+		return c.rdma.Read(p)
 	}
 	n, err := c.transport.Read(p)
 	c.countTCP(&c.meter.received, int64(n), err)
@@ -86,7 +87,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 
 // countTCP counts a call that has ended. A stream over RDMA counts for itself, as its data passes.
 func (c *Conn) countTCP(f *flow, bytes int64, err error) {
-	if c.TCP() == nil {
+	if c.rdma != nil {
 		return
 	}
 	if bytes > 0 {
@@ -99,8 +100,8 @@ func (c *Conn) countTCP(f *flow, bytes int64, err error) {
 // can always get at least half of BufferSize ahead of the reader, whatever the size of its writes. If the two sides set
 // different sizes, the smaller one counts. After CloseWrite, or after the peer's Close, the error matches syscall.EPIPE.
 func (c *Conn) Write(p []byte) (int, error) {
-	if s, isRDMA := c.transport.(*stream); isRDMA {
-		return s.Write(p)
+	if c.rdma != nil {
+		return c.rdma.Write(p)
 	}
 	c.writes.Add(1)
 	n, err := c.transport.Write(p)

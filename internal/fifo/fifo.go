@@ -1,4 +1,4 @@
-// Package fifo has a queue that allocates only when it grows.
+// Package fifo has queues that do not allocate for each item.
 package fifo
 
 // A Queue is first in, first out. The zero value is empty.

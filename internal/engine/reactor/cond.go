@@ -4,6 +4,8 @@ import (
 	"context"
 	"sync"
 	"sync/atomic"
+
+	"github.com/pureverbs/pureverbs/internal/fifo"
 )
 
 // A Cond is a condition variable whose waiters poll for completions, and can be canceled. The mutex of the Cond's owner
@@ -19,15 +21,17 @@ type Cond struct {
 	signals             atomic.Uint64
 	spinner             Spinner
 
-	first, last *waiter // the parked ones
-	spare       *waiter // not a global pool, because a channel must stay within its synctest bubble
+	parked fifo.List[parking]
+	spare  fifo.List[parking] // not a global pool, because a channel must stay within its synctest bubble
 }
 
-type waiter struct {
-	wake       chan struct{}
-	set        *Set
-	parked     bool
-	prev, next *waiter
+// A waiter is a parked goroutine.
+type waiter = fifo.Node[parking]
+
+type parking struct {
+	wake   chan struct{}
+	set    *Set
+	parked bool
 }
 
 // Wait unlocks mu, waits for Signal, Broadcast or the end of ctx, and locks mu again. It may wake spuriously. It returns
@@ -65,19 +69,20 @@ func (c *Cond) Park(ctx context.Context, set *Set, mu *sync.Mutex) (err error) {
 	for _, p := range set.all() {
 		p.armIfWanted()
 	}
-	err = w.await(ctx)
+	err = w.Value.await(ctx)
 	mu.Lock()
-	if w.parked {
+	if w.Value.parked {
 		c.dequeue(w)
 	} else if err != nil {
-		<-w.wake
+		<-w.Value.wake
 		err = nil
 	}
-	w.set, w.next, c.spare = nil, c.spare, w
+	w.Value.set = nil
+	c.spare.PushFront(w)
 	return err
 }
 
-func (w *waiter) await(ctx context.Context) error {
+func (w *parking) await(ctx context.Context) error {
 	done := ctx.Done()
 	if done == nil {
 		<-w.wake
@@ -96,18 +101,12 @@ func (w *waiter) await(ctx context.Context) error {
 }
 
 func (c *Cond) enqueue(set *Set) *waiter {
-	w := c.spare
+	w := c.spare.PopFront()
 	if w == nil {
-		w = &waiter{wake: make(chan struct{}, 1)}
+		w = &waiter{Value: parking{wake: make(chan struct{}, 1)}}
 	}
-	c.spare, w.next = w.next, nil
-	w.set, w.parked, w.prev = set, true, c.last
-	if c.last != nil {
-		c.last.next = w
-	} else {
-		c.first = w
-	}
-	c.last = w
+	w.Value.set, w.Value.parked = set, true
+	c.parked.PushBack(w)
 	c.waiting++
 	for _, p := range set.all() {
 		p.demand.Add(1)
@@ -118,19 +117,10 @@ func (c *Cond) enqueue(set *Set) *waiter {
 // dequeue removes a parked waiter. It withdraws the waiter's demand for polling at once, so that the poll which wakes the
 // last waiter does not arm the CQ again.
 func (c *Cond) dequeue(w *waiter) {
-	if w.prev != nil {
-		w.prev.next = w.next
-	} else {
-		c.first = w.next
-	}
-	if w.next != nil {
-		w.next.prev = w.prev
-	} else {
-		c.last = w.prev
-	}
-	w.parked, w.prev, w.next = false, nil, nil
+	c.parked.Remove(w)
+	w.Value.parked = false
 	c.waiting--
-	w.set.Release()
+	w.Value.set.Release()
 }
 
 // Signal wakes one waiter: a spinner if there is one, and else the one that has been parked longest.
@@ -155,8 +145,8 @@ func (c *Cond) wakeOne() {
 		c.signals.Add(1)
 		return
 	}
-	w := c.first
+	w := c.parked.First()
 	c.dequeue(w)
 	wakes.Add(1)
-	w.wake <- struct{}{}
+	w.Value.wake <- struct{}{}
 }

@@ -2,6 +2,7 @@ package sendq
 
 import (
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/fifo"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -26,53 +27,28 @@ type backlog struct {
 	// has its pollers deliver completions by themselves (see reactor.Set.Hold).
 	unattended int
 
-	spareEntries *entry
+	spareEntries list
 	spareCount   int
 }
 
-type entry struct {
-	request    work.Send
-	mode       Mode
-	to         submission
-	prev, next *entry
+// An unstaged is a request in the backlog.
+type unstaged struct {
+	request work.Send
+	mode    Mode
+	to      submission
 }
 
-type list struct{ first, last *entry }
-
-// insert puts e before another entry, or at the end for nil.
-func (l *list) insert(e, before *entry) {
-	e.next = before
-	if before != nil {
-		e.prev, before.prev = before.prev, e
-	} else {
-		e.prev, l.last = l.last, e
-	}
-	if e.prev != nil {
-		e.prev.next = e
-	} else {
-		l.first = e
-	}
-}
-
-func (l *list) remove(e *entry) {
-	if e.prev != nil {
-		e.prev.next = e.next
-	} else {
-		l.first = e.next
-	}
-	if e.next != nil {
-		e.next.prev = e.prev
-	} else {
-		l.last = e.prev
-	}
-}
+type (
+	entry = fifo.Node[unstaged]
+	list  = fifo.List[unstaged]
+)
 
 // enqueue stages a valid request, or else adds it to the backlog. It does not ring the doorbell. It returns the list in
 // which the request waits, or nil if the request was staged.
 func (q *Queue) enqueue(r *work.Send, size uint32, s *submission, mode Mode) *list {
 	if mode&(charged|inOrder) != 0 {
-		if q.uncredited.first != nil || mode&charged != 0 && q.credits == 0 {
-			q.uncredited.insert(q.newEntry(r, s, mode), nil)
+		if !q.uncredited.IsEmpty() || mode&charged != 0 && q.credits == 0 {
+			q.uncredited.PushBack(q.newEntry(r, s, mode))
 			q.stall.begin()
 			q.creditFreed.Broadcast() // callers that wait for a credit now queue behind this request
 			return &q.uncredited
@@ -86,11 +62,12 @@ func (q *Queue) enqueue(r *work.Send, size uint32, s *submission, mode Mode) *li
 		q.noteStaged(s, mode)
 		return nil
 	}
-	var before *entry
+	e := q.newEntry(r, s, mode)
 	if mode&Control != 0 {
-		before = q.overflow.first
+		q.overflow.PushFront(e)
+	} else {
+		q.overflow.PushBack(e)
 	}
-	q.overflow.insert(q.newEntry(r, s, mode), before)
 	return &q.overflow
 }
 
@@ -120,9 +97,8 @@ func (q *Queue) noteListeners(s *submission, mode Mode) {
 }
 
 func (q *Queue) newEntry(r *work.Send, s *submission, mode Mode) *entry {
-	e := q.spareEntries
+	e := q.spareEntries.PopFront()
 	if e != nil {
-		q.spareEntries = e.next
 		q.spareCount--
 	} else {
 		e = new(entry)
@@ -131,8 +107,8 @@ func (q *Queue) newEntry(r *work.Send, s *submission, mode Mode) *entry {
 		s.op = q.newOp()
 		s.op.last, s.op.untilStaged = s.last, s.untilStaged
 	}
-	copyRequest(&e.request, r)
-	e.mode, e.to = mode, *s
+	copyRequest(&e.Value.request, r)
+	e.Value.mode, e.Value.to = mode, *s
 	q.count(e, 1)
 	return e
 }
@@ -140,13 +116,13 @@ func (q *Queue) newEntry(r *work.Send, s *submission, mode Mode) *entry {
 // count adds an entry to the backlog's counters if sign is 1, and removes it if sign is -1.
 func (q *Queue) count(e *entry, sign int) {
 	q.waiting += sign
-	if e.mode&counted != 0 {
+	if e.Value.mode&counted != 0 {
 		q.unstagedMessages += sign
 	}
-	if e.to.op != nil {
-		e.to.op.waiting += sign
+	if e.Value.to.op != nil {
+		e.Value.to.op.waiting += sign
 	}
-	if e.mode&awaited == 0 {
+	if e.Value.mode&awaited == 0 {
 		q.countUnattended(sign)
 	}
 }
@@ -161,30 +137,31 @@ func (q *Queue) countUnattended(sign int) {
 }
 
 func (q *Queue) discard(l *list, e *entry) {
-	l.remove(e)
+	l.Remove(e)
 	if l == &q.uncredited {
 		q.stall.end()
 	}
 	q.count(e, -1)
 	if q.spareCount < keptEntries {
-		e.to, e.next, q.spareEntries = submission{}, q.spareEntries, e
+		e.Value.to = submission{}
+		q.spareEntries.PushFront(e)
 		q.spareCount++
 	}
 }
 
 // advance stages and posts the waiting requests for which there now are credits and slots.
 func (q *Queue) advance() {
-	for e := q.uncredited.first; e != nil && (e.mode&charged == 0 || q.credits > 0); e = q.uncredited.first {
-		if e.mode&charged != 0 {
+	for e := q.uncredited.First(); e != nil && (e.Value.mode&charged == 0 || q.credits > 0); e = q.uncredited.First() {
+		if e.Value.mode&charged != 0 {
 			q.credits--
 		}
-		q.uncredited.remove(e)
+		q.uncredited.Remove(e)
 		q.stall.end()
-		q.overflow.insert(e, nil)
+		q.overflow.PushBack(e)
 	}
-	for e := q.overflow.first; e != nil && q.state == running && q.hasRoom(); e = q.overflow.first {
-		q.stage(&e.request, uint32(Length(&e.request)), e.mode)
-		q.noteStaged(&e.to, e.mode)
+	for e := q.overflow.First(); e != nil && q.state == running && q.hasRoom(); e = q.overflow.First() {
+		q.stage(&e.Value.request, uint32(Length(&e.Value.request)), e.Value.mode)
+		q.noteStaged(&e.Value.to, e.Value.mode)
 		q.discard(&q.overflow, e)
 	}
 	q.ring()
@@ -193,10 +170,10 @@ func (q *Queue) advance() {
 // withdraw drops those requests of op that are not staged.
 func (q *Queue) withdraw(op *Op) {
 	for _, l := range [...]*list{&q.overflow, &q.uncredited} {
-		for e := l.first; e != nil && op.waiting > 0; {
-			next := e.next
-			if e.to.op == op {
-				if l == &q.overflow && e.mode&charged != 0 {
+		for e := l.First(); e != nil && op.waiting > 0; {
+			next := e.Next()
+			if e.Value.to.op == op {
+				if l == &q.overflow && e.Value.mode&charged != 0 {
 					q.credits++
 				}
 				q.discard(l, e)

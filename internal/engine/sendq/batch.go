@@ -45,7 +45,7 @@ func (q *Queue) stage(r *work.Send, size uint32, mode Mode) {
 		q.unsignaled = 0
 	}
 	q.lastHasMore = mode&More != 0
-	q.takeSlot(r, slotFor(r.Op, mode))
+	q.takeSlot(r.Op, slotFor(r.Op, mode)).add(r)
 	own := q.extend()
 	own.ID = uint64(q.staged - 1)
 	copyRequest(own, r)

@@ -89,7 +89,7 @@ func (q *Queue) awaitCredit(ctx context.Context, op work.Op, size uint64) error 
 		if q.state == ended {
 			return q.err
 		}
-		if !q.lacksCredit() || q.uncredited.first != nil {
+		if !q.lacksCredit() || !q.uncredited.IsEmpty() {
 			return nil
 		}
 		if err := q.stallOn(ctx, &q.creditFreed); err != nil {
@@ -147,7 +147,7 @@ func (q *Queue) AddCredits(count uint32) bool {
 		return false
 	}
 	q.credits += int(count)
-	if q.uncredited.first != nil {
+	if !q.uncredited.IsEmpty() {
 		q.advance()
 	}
 	q.announceCredits()

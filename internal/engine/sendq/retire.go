@@ -52,7 +52,7 @@ func (q *Queue) Succeeded(id uint64) {
 
 func (q *Queue) retire(end Ticket) {
 	q.retired = end
-	if q.overflow.first != nil || q.holds.Len() > 0 {
+	if !q.overflow.IsEmpty() || q.holds.Len() > 0 {
 		q.advance()
 	}
 	for q.notices.Len() > 0 && q.notices.At(0).ticket <= end {
@@ -116,8 +116,8 @@ func (q *Queue) End(err error) {
 		q.tell(q.notices.Pop(), err)
 	}
 	for _, l := range [...]*list{&q.overflow, &q.uncredited} {
-		for e := l.first; e != nil; e = l.first {
-			s, mode := e.to, e.mode
+		for e := l.First(); e != nil; e = l.First() {
+			s, mode := e.Value.to, e.Value.mode
 			q.discard(l, e)
 			if mode&counted != 0 {
 				q.unstagedMessages++

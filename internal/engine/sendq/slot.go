@@ -33,19 +33,15 @@ func (q *Queue) slot(id Ticket) *slot { return &q.slots[id&Ticket(len(q.slots)-1
 
 func (q *Queue) hasRoom() bool { return q.staged-q.retired < q.capacity }
 
-// takeSlot gives a request its place in the queue, and adds it to the statistics. mu is held.
-func (q *Queue) takeSlot(r *work.Send, s slot) {
-	*q.slot(q.staged) = s
-	q.staged++
-	if r.Op == work.OpRead {
-		q.lastRead = q.staged
+// takeSlot gives a request its place in the queue. It returns the counters to which the caller must add
+// the request, because a function that did both would be too large to be inlined. mu is held.
+func (q *Queue) takeSlot(op work.Op, s slot) *traffic {
+	id := q.staged
+	*q.slot(id), q.staged = s, id+1
+	if op == work.OpRead {
+		q.lastRead = id + 1
 	}
-	t := &q.traffic[s%slot(slotKinds)]
-	t.requests++
-	t.inlineBytes += uint64(len(r.Inline))
-	for i := range r.Local {
-		t.localBytes += uint64(r.Local[i].Len)
-	}
+	return &q.traffic[s%slot(slotKinds)]
 }
 
 // stagedMessages returns how many messages have ever been staged, and how many of those are not retired. mu is held.

@@ -12,6 +12,14 @@ type traffic struct {
 	_                                 uint64 // a size of 32 bytes makes indexing a shift
 }
 
+func (t *traffic) add(r *work.Send) {
+	t.requests++
+	t.inlineBytes += uint64(len(r.Inline))
+	for local, i := r.Local, len(r.Local)-1; i >= 0; i-- { // counting down needs the fewest instructions
+		t.localBytes += uint64(local[i].Len)
+	}
+}
+
 // A stallClock measures the time during which any message waits for a credit. The queue's lock guards it.
 type stallClock struct {
 	waiters int

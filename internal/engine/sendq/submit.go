@@ -81,8 +81,13 @@ func (q *Queue) Submit(r *work.Send, to Completer, id uint64, mode Mode) (err er
 // the provider. If it returns false, which it also does for a malformed request, the caller must use submit. This and the
 // following methods expect mu to be held.
 func (q *Queue) tryPost(r *work.Send, mode Mode) bool {
-	if mode&(More|Last|shared) != 0 || !q.isIdle() || q.mayHold(r.Op) && q.obstacle(r) > q.retired {
+	if mode&(More|Last|shared) != 0 || !q.isIdle() {
 		return false
+	}
+	if q.mayHold(r.Op) {
+		if q.obstacle(r) > q.retired {
+			return false
+		}
 	}
 	if IsMessage(r.Op) && mode&Control == 0 {
 		// An empty message may need an escape.
@@ -91,15 +96,16 @@ func (q *Queue) tryPost(r *work.Send, mode Mode) bool {
 		}
 		mode |= q.messageMode
 	}
-	r.ID, r.Flags = uint64(q.staged), r.Flags&^work.Unsignaled
-	if _, err := q.qp.PostSend(unsafe.Slice(r, 1)...); err != nil {
+	r.ID = uint64(q.staged)
+	r.Flags &^= work.Unsignaled
+	if _, err := q.qp.PostSend((*[1]work.Send)(unsafe.Pointer(r))[:]...); err != nil {
 		q.takeRefusal(err)
 		return false
 	}
 	if mode&charged != 0 {
 		q.credits--
 	}
-	q.takeSlot(r, slotFor(r.Op, mode))
+	q.takeSlot(r.Op, slotFor(r.Op, mode)).add(r)
 	return true
 }
 

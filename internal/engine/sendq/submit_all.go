@@ -36,7 +36,7 @@ func (q *Queue) submitAll(reqs []work.Send, s *submission, mode Mode) error {
 		return err
 	}
 	hasCredits := q.terms.Window == 0 || messages <= q.credits
-	if q.isIdle() && q.uncredited.first == nil && hasCredits && !mayBeHeld && q.staged-q.retired+Ticket(len(reqs)) <= q.capacity {
+	if q.isIdle() && q.uncredited.IsEmpty() && hasCredits && !mayBeHeld && q.staged-q.retired+Ticket(len(reqs)) <= q.capacity {
 		if q.terms.Window > 0 {
 			q.credits -= messages
 		}
@@ -90,8 +90,9 @@ func (q *Queue) postAll(reqs []work.Send) {
 		for i := range reqs[:n] {
 			r := &run[i%directRun]
 			run[i%directRun] = reqs[i]
-			r.ID, r.Flags = uint64(q.staged), r.Flags|work.Unsignaled
-			q.takeSlot(r, slot(r.Op))
+			r.ID = uint64(q.staged)
+			r.Flags |= work.Unsignaled
+			q.takeSlot(r.Op, slot(r.Op)).add(r)
 		}
 		run[n-1].Flags &^= work.Unsignaled
 		if q.state == running {
