@@ -119,11 +119,11 @@ func (s *Sender) admitBuffer(b *Buffer) error {
 
 // bufferDone is called by a transport when it has finished with a buffer.
 func (s *Sender) bufferDone(b *Buffer, err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	if err != nil {
 		s.meter.errors.Add(err)
 	}
+	s.mu.Lock()
 	s.settle(err)
 	s.putBuffer(b)
+	s.mu.Unlock()
 }

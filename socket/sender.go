@@ -165,18 +165,19 @@ func errUnregistered(part int) error {
 	return fault.Invalid("part %d does not lie within memory that was given to Register; register it, or copy it into a Buffer", part)
 }
 
-func (s *Sender) admitKey() error {
+func (s *Sender) admitKey() (err error) {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.err != nil {
-		return s.err
+	switch {
+	case s.err != nil:
+		err = s.err
+	case s.keys == s.config.SendDepth:
+		err = ErrNoRoom
+	default:
+		s.keys++
+		s.pending++
 	}
-	if s.keys == s.config.SendDepth {
-		return ErrNoRoom
-	}
-	s.keys++
-	s.pending++
-	return nil
+	s.mu.Unlock()
+	return err
 }
 
 func (s *Sender) withdrawKey() {
@@ -190,13 +191,13 @@ func (s *Sender) withdrawKey() {
 // keyDone is called by a transport when it has finished with the message of a key.
 func (s *Sender) keyDone(key uint64, err error) {
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	s.settle(err)
 	if err != nil {
 		err = s.meter.failed(s.opError("send", s.cause))
 	}
 	s.results.Push(Result{Key: key, Err: err})
 	s.completed.Broadcast()
+	s.mu.Unlock()
 }
 
 // settle counts a message as no longer pending. mu is held.

@@ -63,7 +63,7 @@ func (q *Queue) enqueue(r *work.Send, size uint32, s *submission, mode Mode) *li
 		return nil
 	}
 	e := q.newEntry(r, s, mode)
-	if mode&Control != 0 {
+	if mode&isControl != 0 {
 		q.overflow.PushFront(e)
 	} else {
 		q.overflow.PushBack(e)

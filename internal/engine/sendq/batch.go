@@ -45,7 +45,7 @@ func (q *Queue) stage(r *work.Send, size uint32, mode Mode) {
 		q.unsignaled = 0
 	}
 	q.lastHasMore = mode&More != 0
-	q.takeSlot(r.Op, slotFor(r.Op, mode)).add(r)
+	q.takeSlot(r.Op, slotFor(r.Op, mode)).addSized(r, size)
 	own := q.extend()
 	own.ID = uint64(q.staged - 1)
 	copyRequest(own, r)
@@ -54,7 +54,7 @@ func (q *Queue) stage(r *work.Send, size uint32, mode Mode) {
 // prepareFor stages the escape that r may need (see Terms.Escape), and adds the hold that it may need. It reports whether
 // r is held.
 func (q *Queue) prepareFor(r *work.Send, size uint32, mode Mode) (held bool) {
-	if size == 0 && mode&(counted|Last) == counted && q.terms.Escape != nil {
+	if size == 0 && mode&(counted|isLast) == counted && q.terms.Escape != nil {
 		if op, imm, needed := q.terms.Escape(r.Op, r.Imm); needed {
 			q.stage(&work.Send{Op: op, Imm: imm}, 0, Control|More)
 		}
@@ -69,7 +69,7 @@ func (q *Queue) prepareFor(r *work.Send, size uint32, mode Mode) (held bool) {
 // isQuick reports whether a request will complete promptly. A message without flow control may not, because the peer may
 // have no buffer for it.
 func (q *Queue) isQuick(op work.Op, size uint32, mode Mode) bool {
-	return size <= quickBytes && mode&(More|Last) == 0 && (q.terms.Window > 0 || !IsMessage(op))
+	return size <= quickBytes && mode&(More|isLast) == 0 && (q.terms.Window > 0 || !IsMessage(op))
 }
 
 // extend appends a request to the batch and returns it. The request still has the fields and buffers of its previous use.

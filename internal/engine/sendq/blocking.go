@@ -80,7 +80,7 @@ func (q *Queue) Post(ctx context.Context, r *work.Send, mode Mode) (Pending, err
 // post is Post with mu held, and unlocks mu. err is ctx.Err(), which the caller has read before taking the lock.
 func (q *Queue) post(ctx context.Context, r *work.Send, mode Mode, err error) (Pending, error) {
 	var s submission
-	message := IsMessage(r.Op) && mode&Control == 0
+	message := IsMessage(r.Op) && mode&isControl == 0
 	if mode&Reserved != 0 {
 		q.reserved--
 	} else if message && err == nil && q.lacksCredit() {

@@ -2,27 +2,20 @@ package sendq
 
 import "github.com/pureverbs/pureverbs/work"
 
-// A slot describes a request from when it is staged until it is retired. It holds the
-// request's work.Op and its mode Copied, or else is one of the two constants below.
+// A slot describes a request from when it is staged until it is retired. Its low four bits are the request's
+// work.Op, and the next is its mode Copied. The protocol's own requests have the two values below instead.
 type slot uint8
 
 const (
-	slotControl = slot(work.OpRecvWrite) + 1 + iota // a request with the mode Control
-	slotLast                                        // the request with the mode Last
+	slotControl = 0x0f
+	slotLast    = 0x1f
+	slotKinds   = 0x20
 
-	slotKinds = 2 * Copied
-	_         = slot(Copied) - 1 - slotLast // the two parts of a slot must not overlap
+	_ = slotControl - 1 - work.OpRecvWrite // every work.Op must be below slotControl
 )
 
-func slotFor(op work.Op, mode Mode) slot {
-	switch {
-	case mode&(Control|Last) == 0:
-		return slot(op) | slot(mode&Copied)
-	case mode&Last != 0:
-		return slotLast
-	}
-	return slotControl
-}
+// slotFor needs no branch, because the modes Control and Last have all the bits of their slots set.
+func slotFor(op work.Op, mode Mode) slot { return (slot(op) | slot(mode)) % slotKinds }
 
 func (s slot) op() work.Op { return work.Op(s &^ slot(Copied)) }
 
@@ -41,7 +34,7 @@ func (q *Queue) takeSlot(op work.Op, s slot) *traffic {
 	if op == work.OpRead {
 		q.lastRead = id + 1
 	}
-	return &q.traffic[s%slot(slotKinds)]
+	return &q.traffic[s%slotKinds]
 }
 
 // stagedMessages returns how many messages have ever been staged, and how many of those are not retired. mu is held.

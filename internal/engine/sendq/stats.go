@@ -15,8 +15,18 @@ type traffic struct {
 func (t *traffic) add(r *work.Send) {
 	t.requests++
 	t.inlineBytes += uint64(len(r.Inline))
-	for local, i := r.Local, len(r.Local)-1; i >= 0; i-- { // counting down needs the fewest instructions
-		t.localBytes += uint64(local[i].Len)
+	for _, sge := range r.Local {
+		t.localBytes += uint64(sge.Len)
+	}
+}
+
+// addSized is add for a request whose Length is known.
+func (t *traffic) addSized(r *work.Send, size uint32) {
+	t.requests++
+	if len(r.Local) > 0 {
+		t.localBytes += uint64(size)
+	} else {
+		t.inlineBytes += uint64(size)
 	}
 }
 

@@ -13,20 +13,24 @@ import (
 // A Mode changes how a request is treated. The queue always sets a request's ID and its flag work.Unsignaled itself.
 type Mode uint16
 
-// The modes.
+// The modes. Their low five bits go into the request's slot (see slotFor).
+const (
+	// Control is for the protocol's own requests, which need no credit and go ahead of all that wait.
+	Control = isControl | slotControl
+	// Last is for the request that ends this side's messages. It counts as a message and follows all the others, but needs no credit.
+	Last = isLast | slotLast
+	// Copied says, for the statistics, that the request's SGEs name a copy of the program's memory.
+	Copied Mode = 0x10
+)
+
 const (
 	// More postpones the doorbell, until the caller submits another request or calls Ring.
-	More Mode = 1 << iota
+	More Mode = slotKinds << iota
 	// Reserved uses up the credit that Reserve has set aside.
 	Reserved
-	// Control is for the protocol's own messages, which need no credit and go ahead of all that wait.
-	Control
-	// Last is for the request that ends this side's messages. It counts as a message and follows all the others, but needs no
-	// credit.
-	Last
-	// Copied says, for the statistics, that the request's SGEs name a copy of the program's memory.
-	Copied
 
+	isControl
+	isLast
 	counted // the request is one of the program's messages, or has the mode Last
 	charged // the request needs a credit
 	inOrder // the request must not overtake the uncredited requests
@@ -81,7 +85,7 @@ func (q *Queue) Submit(r *work.Send, to Completer, id uint64, mode Mode) (err er
 // the provider. If it returns false, which it also does for a malformed request, the caller must use submit. This and the
 // following methods expect mu to be held.
 func (q *Queue) tryPost(r *work.Send, mode Mode) bool {
-	if mode&(More|Last|shared) != 0 || !q.isIdle() {
+	if mode&(More|isLast|shared) != 0 || !q.isIdle() {
 		return false
 	}
 	if q.mayHold(r.Op) {
@@ -89,7 +93,7 @@ func (q *Queue) tryPost(r *work.Send, mode Mode) bool {
 			return false
 		}
 	}
-	if IsMessage(r.Op) && mode&Control == 0 {
+	if IsMessage(r.Op) && mode&isControl == 0 {
 		// An empty message may need an escape.
 		if Length(r)-1 >= uint64(q.terms.MaxMessage) || q.sealed || q.lacksCredit() {
 			return false
@@ -131,9 +135,9 @@ func (q *Queue) submit(r *work.Send, s *submission, mode Mode) error {
 	if err != nil {
 		return err
 	}
-	if mode&Last != 0 {
+	if mode&isLast != 0 {
 		mode, q.hasLast = mode|counted|inOrder, true
-	} else if IsMessage(r.Op) && mode&Control == 0 {
+	} else if IsMessage(r.Op) && mode&isControl == 0 {
 		if err := q.admitMessage(r.Op, uint64(checked.Len)); err != nil {
 			return err
 		}
