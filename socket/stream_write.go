@@ -22,6 +22,8 @@ type writer struct {
 	queue *sendq.Queue
 	// A chunk fills a buffer, unless the peer's are smaller.
 	bufferSize, chunkSize int
+	// inlineSize is the longest write that is copied into the request itself, and needs no buffer.
+	inlineSize int
 	// shortCredits is how many credits must be left for a short chunk to be sent. The peer returns credits half a window at a
 	// time, so at least that many are left once it has read everything.
 	shortCredits int
@@ -48,6 +50,7 @@ func (w *writer) init(conn *session.Conn) {
 	w.conn, w.queue = conn, conn.Queue()
 	w.bufferSize = conn.Config().MaxMessage
 	w.chunkSize = min(w.bufferSize, conn.PeerMaxMessage())
+	w.inlineSize = min(session.MaxInline, w.chunkSize)
 	w.shortCredits = conn.PeerWindow()/2 + 1
 	w.sizes = make([]int32, provider.RingSize(uint32(sendDepth+conn.PeerWindow())))
 	w.onCredits = func() {
@@ -107,7 +110,7 @@ func (w *writer) write(p []byte) (n int, err error) {
 	if err := w.deadline.Err(); err != nil || len(p) == 0 {
 		return 0, err
 	}
-	if len(p) <= min(session.MaxInline, w.chunkSize) && w.pending == nil && w.mayGo(len(p)) {
+	if len(p) <= w.inlineSize && w.pending == nil && w.mayGo(len(p)) {
 		if err := w.conn.SubmitChunk(&work.Send{Op: work.OpSend, Inline: p}, nil, 0); err != nil {
 			return 0, err
 		}
