@@ -1,6 +1,7 @@
 package shmem_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"runtime"
@@ -111,19 +112,24 @@ func TestEveryMemberLearnsWhoHasLeft(t *testing.T) {
 func TestTeamOutlivesAMemberOutsideIt(t *testing.T) {
 	t.Parallel() // it waits for the retries to run out
 	const size, dead = 24_000, 3
-	nodes := testbed.InProcess(t, 4)
+	nodes, unplugged := testbed.InProcess(t, 4), make(chan struct{})
 	run(t, nodes, 1, 2*size, func(m member) {
 		dst, src := m.alloc(size), m.alloc(size)
 		survivors := value(m.SplitStrided(m.ctx, 2, -1, 3))
 		if m.rank == dead {
 			value(m.WaitUntil(m.ctx, dst.Word(0), func(arrived uint64) bool { return arrived == dead }))
 			nodes[dead].System.(*sim.Device).Unplug()
+			close(unplugged)
 			return
 		}
 		_, _ = m.Add(m.ctx, dead, dst.Word(0), 1) // the answer may go with the member
+		<-unplugged
+		startErr := m.StartPut(m.ctx, dead, dst, src.Bytes())
+		expectLoss(cmp.Or(m.Quiet(m.ctx), startErr), dead)
 		for _, call := range everyCollective(m.ctx, m.Heap, dst, src) {
 			expectLoss(call(), dead)
 		}
+		must(survivors.Quiet(m.ctx))
 		for _, call := range everyCollective(m.ctx, survivors, dst, src) {
 			must(call())
 		}

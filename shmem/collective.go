@@ -58,8 +58,8 @@ func (t *team) quietAll(ctx context.Context) error {
 	if t.broken != nil {
 		return t.broken
 	}
-	for i := range t.heap.traffic {
-		if err := t.heap.traffic[i].quiet(ctx); err != nil {
+	for _, handle := range t.handles {
+		if err := handle.lane.quiet(ctx); err != nil {
 			return cmp.Or(t.mesh.Err(), err)
 		}
 	}

@@ -25,11 +25,13 @@
 //
 // # Failure and cancellation
 //
-// If a member fails, the calls of the others return a [group.MemberError].
+// If a member fails, the collectives of its teams and the transfers to it return a [group.MemberError].
+// Teams without that member keep working.
 //
 // A collective that is canceled while it waits for the other members must be called again, with the same arguments and
 // data. New and the long collectives can also be canceled after that wait. Their blocks are then in an unknown
-// state, and later collectives fail until the heap, or the team, is replaced by a new one.
+// state, and later collectives fail until the heap, or the team, is replaced by a new one. The other members
+// are not told of a cancellation, and wait until their own contexts end.
 //
 // Canceling a Put or Get of registered memory that the device has begun ends its lane, and so fails the group. Any other
 // transfer or atomic that has begun goes on as a non-blocking one, and its error matches [ErrMayComplete].

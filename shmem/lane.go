@@ -31,11 +31,17 @@ type traffic struct {
 	inUse sync.RWMutex
 
 	mu       sync.Mutex
-	unquiet  []*path // those with a transfer whose end no Quiet has seen
-	err      error   // the first failure of a non-blocking transfer
-	reported bool    // whether a call has returned err
+	unquiet  []*path   // those with a transfer whose end no Quiet has seen
+	failures []failure // at most one for each member, in the order of their discovery
 
 	_ cpu.CacheLinePad
+}
+
+// A failure is the first error of a non-blocking transfer to one member.
+type failure struct {
+	groupRank int
+	err       error
+	reported  bool // whether a call has returned err
 }
 
 // A path is a lane's connection to one member, with the address and key of that member's heap.
@@ -140,16 +146,19 @@ func (t *traffic) track(to *path, last sendq.Ticket) {
 	t.mu.Unlock()
 }
 
-// quiet waits for the non-blocking transfers so far, but not for those that other goroutines start meanwhile.
-func (t *traffic) quiet(ctx context.Context) (err error) {
-	t.mu.Lock()
-	if len(t.unquiet) > 0 {
-		err = t.drain(ctx)
+// quiet waits for the non-blocking transfers so far, but not for those that other goroutines
+// start meanwhile. It reports only failures of transfers to the team's members, so that a team outlives the others.
+func (l *lane) quiet(ctx context.Context) (err error) {
+	l.mu.Lock()
+	if len(l.unquiet) > 0 {
+		err = l.drain(ctx)
 	}
-	if err == nil {
-		err, t.reported = t.err, t.err != nil
+	for i := 0; i < len(l.failures) && err == nil; i++ {
+		if f := &l.failures[i]; slices.Contains(l.team.groupRanks, f.groupRank) {
+			err, f.reported = f.err, true
+		}
 	}
-	t.mu.Unlock()
+	l.mu.Unlock()
 	return err
 }
 
@@ -179,7 +188,7 @@ func (t *traffic) drain(ctx context.Context) error {
 	return nil
 }
 
-// await unlocks mu while it waits for a ticket. It stores a failure in t.err, and returns only ctx's error.
+// await unlocks mu while it waits for a ticket. It records a failure, and returns only ctx's error.
 func (t *traffic) await(ctx context.Context, to *path, ticket sendq.Ticket) error {
 	t.mu.Unlock()
 	pending, err := to.conn.Queue().Wait(ctx, sendq.Await(ticket))
@@ -190,20 +199,21 @@ func (t *traffic) await(ctx context.Context, to *path, ticket sendq.Ticket) erro
 	if !pending.IsOver() {
 		return err
 	}
-	t.err = cmp.Or(t.err, err)
+	if err != nil && !slices.ContainsFunc(t.failures, func(f failure) bool { return f.groupRank == to.groupRank }) {
+		t.failures = append(t.failures, failure{groupRank: to.groupRank, err: err})
+	}
 	return nil
 }
 
-// finish waits for every call and transfer, once the heap is closed. It returns a failure that no call has reported.
+// finish waits for every call and transfer, once the heap is closed. It returns the lane's first failure, unless a call has reported that.
 func (t *traffic) finish() error {
 	t.inUse.Lock()
 	defer t.inUse.Unlock()
 	t.mu.Lock()
-	reported := t.reported
-	t.mu.Unlock()
-	err := t.quiet(context.Background())
-	if reported {
-		return nil
+	defer t.mu.Unlock()
+	err := t.drain(context.Background())
+	if len(t.failures) > 0 && !t.failures[0].reported {
+		return t.failures[0].err
 	}
 	return err
 }

@@ -103,8 +103,8 @@ func (h *Heap) Translate(rank int, to *Heap) int {
 // stride may be negative, and for a team of one it may be 0. SplitStrided is a collective of all of h's members.
 //
 // The result is a handle on the same heap and lane, whose collectives involve only the new team, and whose calls all
-// take ranks in that team. A member that is not in the team gets a handle with a Rank of -1, on which every call but
-// Close fails. Close frees a team, and so does closing the heap.
+// take ranks in that team. A member that is not in the team gets a handle with a Rank of -1, on which transfers and
+// collectives fail. Close frees a team, and so does closing the heap.
 func (h *Heap) SplitStrided(ctx context.Context, start, stride, size int) (team *Heap, err error) {
 	t := h.team
 	err = t.inTurnIfSpoken(ctx, "split off a team", func() error {

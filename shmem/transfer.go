@@ -32,7 +32,7 @@ func (h *Heap) StartGet(ctx context.Context, rank int, src Block, dst []byte) er
 }
 
 // Quiet waits for the transfers that were started on this lane before the call, by any team. It returns
-// the first error that any has had. If it returns ctx's error, they are still under way.
+// the first error of any such transfer to a member of h's team. If it returns ctx's error, they are still under way.
 func (h *Heap) Quiet(ctx context.Context) error {
 	if err := h.lane.quiet(ctx); err != nil {
 		return fmt.Errorf("quiet: %w", err)
