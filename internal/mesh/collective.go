@@ -31,7 +31,7 @@ func (c *collective) begun() bool { return c.distance != 0 || c.offering }
 // abandon forgets a collective that has lost a member, and so can never be resumed. mu is held.
 func (c *collective) abandon() {
 	if c.busy {
-		return // takeTurn abandons it when the running call ends
+		return // inTurn abandons it when the running call ends
 	}
 	if c.founding != nil {
 		c.founding.release()
@@ -67,25 +67,18 @@ func (m *Mesh) openChannel() Channel {
 	return m.lastChannel
 }
 
-func (t *Team) busy() bool {
-	i := t.mesh.underWay(t.channel)
-	return i >= 0 && t.mesh.collectives[i].busy
-}
+// busy reports whether a call is running the collective at an index from underWay.
+func (m *Mesh) busy(i int) bool { return i >= 0 && m.collectives[i].busy }
 
 // inTurn runs one collective call at a time.
 func (t *Team) inTurn(ctx context.Context, run func(*collective) error) error {
-	for m := t.mesh; t.busy(); {
+	m := t.mesh
+	c, i := &t.own, m.underWay(t.channel)
+	for ; m.busy(i); i = m.underWay(t.channel) {
 		if err := m.changed.Wait(ctx, m.set, &m.mu); err != nil {
 			return err
 		}
 	}
-	return t.takeTurn(ctx, run)
-}
-
-// takeTurn is inTurn for a team that is not busy.
-func (t *Team) takeTurn(ctx context.Context, run func(*collective) error) error {
-	m := t.mesh
-	c, i := &t.own, m.underWay(t.channel)
 	if err := t.err(); err != nil {
 		return err
 	}
@@ -186,14 +179,14 @@ func (t *Team) awaitToken(ctx context.Context, from *peer) error {
 		return err
 	}
 	token := from.takeMail(t.channel)
+	if len(token) == 0 {
+		return nil
+	}
 	if rank, names := parseRank(token); names && t.has(rank) {
 		return &MemberError{Rank: rank, Err: ErrLeft}
 	}
-	if len(token) > 0 {
-		t.mesh.fail(from, Violation("it is in another collective call than a barrier, or names one who is no member"))
-		return cmp.Or(from.err, errClosed)
-	}
-	return nil
+	t.mesh.fail(from, Violation("it is in another collective call than a barrier, or names one who is no member"))
+	return cmp.Or(from.err, errClosed)
 }
 
 // Gather returns the bytes of every member, at most MaxMail each, in the order of Ranks. Each member
@@ -244,10 +237,10 @@ func (t *Team) Found(ctx context.Context, terms []byte) (founded *Team, all [][]
 	m := t.mesh
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if t.busy() {
+	if m.busy(m.underWay(t.channel)) {
 		return nil, nil, fault.Invalid("another call is creating one with the same members; wait for it, or give each multicast its own Name")
 	}
-	err = t.takeTurn(ctx, func(c *collective) (err error) {
+	err = t.inTurn(ctx, func(c *collective) (err error) {
 		if c.founding == nil {
 			c.founding = &Team{mesh: m, peers: t.peers, self: t.self, channel: m.openChannel()}
 		}

@@ -133,13 +133,14 @@ func (t *Team) hops(pass Pass, distance int) iter.Seq[hop] {
 	return func(yield func(hop) bool) {
 		for k := distance; k < n && pass.Size != nil; k++ {
 			var h hop
-			if pass.ToEach == nil && k < 2*distance {
+			switch {
+			case pass.ToEach == nil && k < 2*distance:
 				h = hop{k - distance, k, pass.Size((t.self+n-k)%n, t.self)}
-			} else if pass.ToEach != nil && k&distance != 0 {
+			case pass.ToEach != nil && k&distance != 0:
 				// The part travels k places in all, one bit of k in each round.
 				origin := (t.self + n - k%(2*distance)) % n
 				h = hop{k, k, pass.Size(origin, (origin+k)%n)}
-			} else {
+			default:
 				continue
 			}
 			if !yield(h) {
@@ -195,7 +196,7 @@ func (t *Team) receiveRound(ctx context.Context, r *relay, from *peer, call []by
 	switch {
 	case namesLeaver && t.has(leaver):
 		return &MemberError{Rank: leaver, Err: ErrLeft}
-	case namesLeaver, reportsMismatch && !(t.has(a) && t.has(b)):
+	case namesLeaver, reportsMismatch && (!t.has(a) || !t.has(b)):
 		t.mesh.fail(from, Violation("in a collective call, it names a rank that is no member"))
 		return cmp.Or(from.err, errClosed)
 	case r.mismatch != nil:
