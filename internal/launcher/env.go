@@ -5,9 +5,7 @@ import (
 	"context"
 	"fmt"
 	"net"
-	"net/netip"
 	"os"
-	"regexp"
 	"strconv"
 	"strings"
 
@@ -205,66 +203,6 @@ func (e environment) firstHost(names ...string) (string, error) {
 		return "", fault.Invalid("%s is %.80q, which %v", name, list, err)
 	}
 	return hosts[0], nil
-}
-
-// prrteNamespace is how Open MPI 5 names a job: by the program, host and process ID of mpirun, and a number.
-var prrteNamespace = regexp.MustCompile(`^(?:prterun|prte|mpirun|mpiexec)-(.+)-[0-9]+@[0-9]+$`)
-
-// describeOpenMPI meets on the host of mpirun, which is the only host that Open MPI names to every rank.
-func describeOpenMPI(e environment, job *Job) error {
-	const mpirunURI = "OMPI_MCA_orte_hnp_uri"
-	if job.ID == "" {
-		_, namespace, err := e.require("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
-		if err != nil {
-			return err
-		}
-		// Before version 5 the namespace has only 16 bits that differ between runs of mpirun, whose URI is unique.
-		job.ID = "openmpi " + namespace + " " + e.get(mpirunURI)
-	}
-	if err := e.useMasterAddr(job); err != nil || job.Meeting != "" {
-		return err
-	}
-	job.advice = "if no rank runs on the host of mpirun, name the host of rank 0 with `mpirun -x MASTER_ADDR=HOST`"
-	hosts, besideMpirun := addressesIn(e.get(mpirunURI)), e.get(mpirunURI) == e.get("OMPI_MCA_orte_local_daemon_uri")
-	if match := prrteNamespace.FindStringSubmatch(e.get("PMIX_NAMESPACE")); match != nil {
-		hosts, besideMpirun = match[1:], sameHost(match[1], cmp.Or(e.get("PMIX_HOSTNAME"), ownHostName()))
-	}
-	// In an allocation, mpirun may run on a login host, and puts rank 0 either beside itself or on the first host.
-	allocated, err := e.firstHost("SLURM_JOB_NODELIST", "SLURM_NODELIST")
-	if err == nil {
-		hosts = append(hosts, allocated)
-	} else if local := e.get("OMPI_COMM_WORLD_LOCAL_RANK"); local != "" {
-		job.role = hubIf(besideMpirun && local == "0")
-	}
-	if len(hosts) == 0 {
-		return fault.Invalid("neither %s nor PMIX_NAMESPACE names the host of mpirun, and MASTER_ADDR is not set; "+
-			"name the host of rank 0 with `mpirun -x MASTER_ADDR=HOST`", mpirunURI)
-	}
-	job.Meeting, job.otherHosts = hosts[0], hosts[1:]
-	return nil
-}
-
-// addressesIn returns the addresses of a URI such as 615186432.0;tcp://10.0.0.1,10.1.0.1:47143;tcp6://[fd00::1]:33111.
-func addressesIn(uri string) (addrs []string) {
-	for part := range strings.SplitSeq(uri, ";") {
-		_, list, found := strings.Cut(part, "://")
-		end := strings.LastIndexByte(list, ':')
-		if !found || end < 0 {
-			continue
-		}
-		for text := range strings.SplitSeq(list[:end], ",") {
-			if addr, err := netip.ParseAddr(strings.Trim(text, "[]")); err == nil {
-				addrs = append(addrs, addr.String())
-			}
-		}
-	}
-	return addrs
-}
-
-// sameHost compares two names, of which either may lack its domain.
-func sameHost(a, b string) bool {
-	a, b = strings.ToLower(a)+".", strings.ToLower(b)+"."
-	return strings.HasPrefix(a, b) || strings.HasPrefix(b, a)
 }
 
 func ownHostName() string {

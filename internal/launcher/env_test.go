@@ -45,6 +45,9 @@ func TestEachLauncherIsRead(t *testing.T) {
 		{"torchrun's variables from a file with CRLF", "RANK=0\r WORLD_SIZE=2\r MASTER_ADDR=[fd00::1]\r MASTER_PORT=1\r", "torchrun 0/2 [fd00::1] true"},
 		{"Open MPI 4", openMPI4, "Open MPI 2/5 [10.0.0.1 10.1.0.1 fd00::1] true"},
 		{"Open MPI 4 on another host", openMPI4 + "OMPI_COMM_WORLD_RANK=0 OMPI_MCA_orte_local_daemon_uri=9.1", "Open MPI 0/5 [10.0.0.1 10.1.0.1 fd00::1] false"},
+		{"Open MPI 4 on a login host", openMPI4 + "OMPI_COMM_WORLD_RANK=0 OMPI_MCA_orte_local_daemon_uri=9.1 OMPI_MCA_ess_base_num_procs=4 OMPI_MCA_orte_num_nodes=3 " +
+			"OMPI_MCA_orte_node_regex=login,node[3:9-10],node[3:11]x@0(4)", "Open MPI 0/5 [10.0.0.1 10.1.0.1 fd00::1 node009] true"},
+		{"Open MPI on one host", openMPI5 + "OMPI_COMM_WORLD_LOCAL_SIZE=5", "Open MPI 2/5 [127.0.0.1] false"},
 		{"Open MPI 5", openMPI5, "Open MPI 2/5 [gpu-1] true"},
 		{"Open MPI 5 on another host", openMPI5 + "PMIX_HOSTNAME=gpu-10", "Open MPI 2/5 [gpu-1] false"},
 		{"Open MPI in an allocation", slurm + openMPI5, "Open MPI 2/5 [gpu-1 n01] false"},

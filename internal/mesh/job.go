@@ -57,11 +57,11 @@ func (j jobMember) join(ctx context.Context) (*Mesh, error) {
 	if err := j.agreeOnLanes(ctx); err != nil {
 		return nil, err
 	}
-	device, giveBack := j.Device, keepDevice
 	name, err := j.chooseDevice(ctx)
-	if err == nil && device == nil {
-		device, giveBack, err = session.BorrowDevice(name, nil)
+	if err != nil {
+		return nil, err
 	}
+	device, giveBack, err := j.borrow(name)
 	if err != nil {
 		return nil, err
 	}

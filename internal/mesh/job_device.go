@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync/atomic"
 
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/uverbs"
 )
 
 // The members of a job choose their devices by trial connections, since addresses alone cannot tell separate InfiniBand
@@ -28,22 +28,6 @@ func (j jobMember) chooseDevice(ctx context.Context) (name string, err error) {
 	if len(counts) == 1 || slices.Max(counts) == 1 {
 		return preferred[0], nil
 	}
-	var (
-		offered atomic.Int32 // an index into preferred, at rank 0
-		port    uint16
-	)
-	if j.Rank == 0 {
-		listener, err := j.listenForTrials(func() string { return preferred[offered.Load()] })
-		if err != nil {
-			return "", err
-		}
-		defer listener.Close() // it has only trial connections, which have ended
-		port = listener.Addr().Port()
-	}
-	ports, err := j.exchange(ctx, port)
-	if err != nil {
-		return "", err
-	}
 	var obstacle error
 	// Pairs of devices without a route cost seconds to try, so they come last.
 	for _, guess := range []bool{false, true} {
@@ -51,20 +35,13 @@ func (j jobMember) chooseDevice(ctx context.Context) (name string, err error) {
 			var failure error
 			if j.Rank == 0 {
 				name = preferred[i]
+				err = j.offer(ctx, name)
+			} else {
+				name, failure, err = j.answerOffer(ctx, preferred, guess)
 			}
-			err := j.meeting.During(ctx, func(ctx context.Context) error {
-				if j.Rank != 0 {
-					name, failure = j.seek(ctx, j.addr(0, ports[0]), preferred, guess)
-				}
-				if ctx.Err() != nil || isFinal(failure) {
-					return errors.Join(failure, ctx.Err())
-				}
-				return nil
-			})
 			if err != nil {
 				return "", fmt.Errorf("choose a device: %w", err)
 			}
-			offered.Store(int32((i + 1) % len(preferred))) // the next exchange holds the others back until now
 			rank, err := j.firstToFail(ctx, failure)
 			switch {
 			case err != nil:
@@ -101,14 +78,51 @@ func (j jobMember) firstToFail(ctx context.Context, own error) (int, error) {
 	return slices.IndexFunc(all, func(failed uint16) bool { return failed != 0 }), err
 }
 
-func (j jobMember) listenForTrials(offered func() string) (*session.Listener, error) {
+// offer takes trial connections on one device, until every member has tried.
+func (j jobMember) offer(ctx context.Context, name string) (err error) {
+	device, giveBack, err := j.borrow(name)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, giveBack()) }()
 	config := j.lane()
-	config.Device = j.Device
-	config.Narrow = func([]byte, map[string]session.Rating) ([]string, error) { return []string{offered()}, nil }
-	return session.Listen(j.listenAddr(), config)
+	config.Device = device
+	listener, err := session.Listen(j.listenAddr(), config)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, listener.Close()) }()
+	if _, err := j.exchange(ctx, listener.Addr().Port()); err != nil {
+		return err
+	}
+	return j.meeting.During(ctx, func(context.Context) error { return nil })
 }
 
-var errNoRoute = fault.Explain(session.ErrTryAgain, "no device of this member has a route to a device of member 0")
+// answerOffer returns a failure if no device reaches the one that rank 0 offers, and an error if another offer cannot help.
+func (j jobMember) answerOffer(ctx context.Context, preferred []string, guess bool) (name string, failure, err error) {
+	ports, err := j.exchange(ctx, 0)
+	if err != nil {
+		return "", nil, err
+	}
+	err = j.meeting.During(ctx, func(ctx context.Context) error {
+		name, failure = j.seek(ctx, j.addr(0, ports[0]), preferred, guess)
+		if ctx.Err() != nil || isFinal(failure) {
+			return errors.Join(failure, ctx.Err())
+		}
+		return nil
+	})
+	return name, failure, err
+}
+
+// borrow returns the device with a name, and the function that gives it back.
+func (j jobMember) borrow(name string) (*uverbs.Device, func() error, error) {
+	if j.Device != nil {
+		return j.Device, keepDevice, nil
+	}
+	return session.BorrowDevice(name, nil)
+}
+
+var errNoRoute = fault.Explain(session.ErrTryAgain, "no device of this member has a route to the device of member 0")
 
 // seek tries this member's best device that has a route to rank 0, and then the others together.
 func (j jobMember) seek(ctx context.Context, addr string, preferred []string, guess bool) (string, error) {
