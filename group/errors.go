@@ -15,8 +15,8 @@ import (
 //	Err  error // what happened to it
 type MemberError = mesh.MemberError
 
-// These come in a MemberError, for a member that has not failed. Other errors
-// match the sentinels of package uverbs and the statuses of package work.
+// ErrLeft and ErrPeerClosed are the causes in a MemberError for a member that has not failed.
+// Other errors match the sentinels of package uverbs and the statuses of package work.
 var (
 	// ErrLeft means that the member closed its Group, or was removed, when a call still needed it.
 	ErrLeft = mesh.ErrLeft

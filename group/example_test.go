@@ -56,6 +56,15 @@ func Example() {
 	// 2 got hello, all
 }
 
+// Start this program with `srun -n 8`, `mpirun -n 8` or another launcher.
+func ExampleJoinEnv() {
+	ctx := context.Background()
+	g := must(group.JoinEnv(ctx, group.Config{}))
+	fmt.Println("rank", g.Rank(), "of", len(g.Members()), "uses", g.PD().Device().Name())
+	check(g.Barrier(ctx))
+	check(g.Close())
+}
+
 // Members 0 and 1 greet each other.
 func ExampleGroup_Connect() {
 	onThreeNodes(func(ctx context.Context, g *group.Group) {

@@ -10,14 +10,14 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fifo"
 )
 
-// A MessageType says which handlers hear of a request. It is the local member's
-// own and does not travel: an arrival has the type of the receive that it fills.
+// A MessageType says which handlers get a request's completion. Types are local to a member, and the peer never sees
+// them: a message that arrives has the type of the receive that it fills.
 type MessageType uint8
 
 // Ignored is the type without handlers.
 const Ignored MessageType = 0
 
-// MaxID is the highest ID of a request, 2⁵⁶ - 1. Its type takes the other 8 bits.
+// MaxID is the highest ID of a request, 2⁵⁶ - 1. The request's type takes the other 8 bits of its tag.
 const MaxID = 1<<idBits - 1
 
 const idBits = 56
@@ -29,10 +29,12 @@ func (t tag) messageType() MessageType { return MessageType(t >> idBits) }
 
 func (t tag) id() uint64 { return uint64(t) & MaxID }
 
-// Handlers hear once of each request of a type, when its memory is free again. Any may be nil.
+// Handlers get the completions of the requests of one type. Each request reaches its handler once, when the device
+// has finished with its memory. Any handler may be nil.
 //
-// All the handlers of a group run one at a time, in the order of completion, in a goroutine
-// of the group's. One that blocks holds up the others, but no call, task or multicast.
+// All the handlers of a group run one at a time, in the order of completion, in a goroutine of the group. A handler may
+// make any call, including blocking ones and Close, but must not wait for another handler. While it blocks,
+// the other handlers wait, and calls, tasks and multicasts carry on.
 type Handlers struct {
 	_ struct{}
 
@@ -43,7 +45,7 @@ type Handlers struct {
 type Completion struct {
 	_ struct{}
 
-	Link *Link
+	Link *Link  // on which the request was posted
 	Rank int    // of the member at the other end
 	ID   uint64 // of the request
 	Imm  uint32 // that was sent or received
@@ -57,9 +59,10 @@ type namedHandlers struct {
 	Handlers
 }
 
-// A dispatcher runs the handlers, which unlike the engine's completers may block. The group's lock guards it.
+// A dispatcher runs the handlers in a goroutine of its own, because they may block and the engine's completers may not.
+// The group's lock guards it.
 type dispatcher struct {
-	types   []namedHandlers // by MessageType, less 1
+	types   []namedHandlers // type t is at index t - 1
 	calls   fifo.Queue[handlerCall]
 	called  reactor.Cond
 	stopped bool
@@ -137,7 +140,7 @@ func (g *Group) nextCall() (call handlerCall, more bool) {
 		if g.stopped {
 			return call, false
 		}
-		_ = g.called.Wait(context.Background(), g.mesh.Set(), &g.mu) // which has no end
+		_ = g.called.Wait(context.Background(), g.mesh.Set(), &g.mu) // the context never ends
 	}
 	return g.calls.Pop(), true
 }

@@ -17,11 +17,11 @@ import (
 type LinkConfig struct {
 	_ struct{}
 
-	// Name tells apart the links that two members make at the same time. Calls
-	// with the same name pair up in order.
+	// Name tells apart the links that two members make at the same time. Among calls with
+	// the same name, each member's first call pairs with the other's first, and so on.
 	Name string
-	// Prepare, if set, runs before the other side's Connect can return, and
-	// so before it can send. It is where to post receives. Its error fails both calls.
+	// Prepare, if set, runs before the other member's Connect can return, and so before that member can send.
+	// It is the place to post receives. If it returns an error, both members' calls fail.
 	Prepare func(*Link) error
 	// Managed holds every send and write back until a task enables it.
 	Managed bool
@@ -33,13 +33,13 @@ type LinkConfig struct {
 const (
 	defaultLinkDepth = 128
 	maxLinkDepth     = 8000
-	// engineReserve is the room that the engine keeps in a send queue for itself.
+	// engineReserve is the number of slots in a send queue that the engine keeps for its own requests.
 	engineReserve = 2
 )
 
-// A Link is a queue pair between two members. Its posts never wait: each returns an error,
-// such as uverbs.ErrQueueFull, or else the request's handler will be called. A request that
-// fails ends the link at both members, and harms nothing else.
+// A Link is a queue pair between two members. Posting on it never waits. A post either returns an error, such as
+// uverbs.ErrQueueFull, or leads to one call of the request's handler. Offsets, lengths and the remote range are checked
+// before anything is posted. A request that fails ends the link at both members, but not the group or its other links.
 type Link struct {
 	group *Group
 	rank  int
@@ -51,7 +51,7 @@ type Link struct {
 
 	// The group's lock guards these.
 	sends, recvs Queue
-	tasks        []*Task // those under way that have a step on the link
+	tasks        []*Task // the running tasks that have a step on the link
 	closed       bool
 	err          error
 	lost         int  // sends and writes that have failed
@@ -64,7 +64,8 @@ var (
 	errPeerBrokeLink  = errors.New("a request failed at its end of the link; see its error")
 )
 
-// Connect makes a link to a member, which calls it too. A link to this member's own rank receives its own sends.
+// Connect makes a link to a member, which must call Connect too. If ctx ends first, the offer to connect is withdrawn,
+// or else the other member's call fails too. A link to this member's own rank receives its own sends.
 func (g *Group) Connect(ctx context.Context, rank int, config LinkConfig) (*Link, error) {
 	l, err := g.connect(ctx, rank, config)
 	return l, g.callError(err, "link to member %d", rank)
@@ -113,14 +114,14 @@ func (g *Group) connect(ctx context.Context, rank int, config LinkConfig) (*Link
 	return nil, err
 }
 
-// An endHandler is the Handler of a connection with DirectRecv, which has no messages for it.
+// An endHandler is the engine's Handler for a connection with DirectRecv. Such a connection reports only its end.
 type endHandler func(error)
 
 func (endHandler) Message(conn *session.Conn, message session.Message) { conn.Release(&message) }
 
 func (h endHandler) Ended(_ *session.Conn, err error) { h(err) }
 
-// Rank returns that of the member at the other end.
+// Rank returns the rank of the member at the other end.
 func (l *Link) Rank() int { return l.rank }
 
 // SendQueue returns the queue of the link's sends and writes.
@@ -164,8 +165,8 @@ func (l *Link) Err() error {
 	return l.err
 }
 
-// Close ends the link at both members. Requests that are still pending fail. It returns
-// an error if a send or write has failed, unless its handler, a task, a post or Err has told of that.
+// Close ends the link at both members, and the requests that are still pending fail. Close returns an error if a
+// send or write has failed and the program has not yet been told, by a handler, a task, a post or Err.
 func (l *Link) Close() error {
 	l.group.mu.Lock()
 	l.closed = true
@@ -201,8 +202,8 @@ func (l *Link) membersChanged() {
 	}
 }
 
-// connEnded finds out why the connection has ended. To its device, a peer that has died,
-// one that has closed the link and one that has refused a request look much the same.
+// connEnded finds out why the connection has ended. The device reports much the same error whether the
+// peer has died, closed the link or refused a request, so this asks the peer through the mesh.
 func (l *Link) connEnded(cause error) {
 	g := l.group
 	g.mu.Lock()
@@ -221,12 +222,12 @@ func (l *Link) connEnded(cause error) {
 		} else {
 			cause = cmp.Or(l.team.Err(), l.team.Gone(l.rank), cause)
 		}
-		_ = g.mesh.CloseConn(l.conn) // it has ended, so this only forgets it
+		_ = g.mesh.CloseConn(l.conn) // the connection has ended, so this only frees it
 		l.finish(cause)
 	})
 }
 
-// finish fails what is pending, once the device has given back every buffer.
+// finish fails the pending requests and the tasks that need the link. The device must have given back every buffer.
 func (l *Link) finish(cause error) {
 	g := l.group
 	l.team.Release()
@@ -241,7 +242,7 @@ func (l *Link) finish(cause error) {
 	for _, task := range slices.Clone(l.tasks) {
 		task.linkEnded(l)
 	}
-	if l.lost == 0 || l.reported { // or else it stays for the group's Close to report
+	if l.lost == 0 || l.reported { // otherwise the link stays listed, so that Group.Close reports the loss
 		delete(g.parts, l)
 	}
 	close(l.done)

@@ -17,12 +17,12 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A Multicast delivers a root's messages to some members, whole and in order. The receivers
-// relay blocks to each other from inside Recv, so a message moves only while they call it.
+// A Multicast delivers the messages of one member, the root, to other members, whole and in order. It cuts a message into
+// blocks, which the receivers relay to each other from inside Recv. A message therefore moves only while they all call Recv.
 //
-// A slice inside a region of the group's PD goes zero-copy, and any other through
-// registered buffers. When a call returns, the slice is the caller's again. A message that
-// fails or is cancelled halfway ends the multicast for all its members, but not the group.
+// A message that lies in a region of the group's PD moves without a copy. Any other is copied through at most 12
+// registered blocks. When a call returns, the device has finished with its slice. A message that fails or is canceled
+// halfway ends the multicast for all its members, although some may have received it. The group carries on.
 type Multicast struct {
 	group    *Group
 	config   MulticastConfig
@@ -31,23 +31,23 @@ type Multicast struct {
 	position int // of this member in config.Members
 	closing  func() error
 
-	// turn is held by the call that is under way, and guards the fields down to mu.
+	// turn is a lock that a context can give up on. The running call holds it, and it guards the fields down to mu.
 	turn    chan struct{}
 	copies  blockCopies
 	plan    plan
-	planned int // the blocks that plan is for
+	planned int // the number of blocks for which plan was made
 
-	// mu is taken by the engine's completers.
+	// mu guards the fields below. The engine's completers take it.
 	mu        sync.Mutex
 	changed   reactor.Cond
 	peers     []castPeer // by position
 	positions map[int]int
-	finished  uint64 // messages
+	finished  uint64 // how many messages this member has finished
 	announced bool   // whether the root has begun the next message
 	size      int    // of that message
-	lagging   int    // receivers that have not told the root that they have it
+	lagging   int    // at the root, how many receivers have not confirmed that message
 	results   fifo.Queue[blockResult]
-	quitter   *castPeer // of those who have closed, the one that finished the fewest messages
+	quitter   *castPeer // of the members that have closed, the one that finished the fewest messages
 	closed    bool
 	aborted   bool
 	err       error
@@ -58,18 +58,18 @@ type Multicast struct {
 // A castPeer is what a member of a multicast knows of another.
 type castPeer struct {
 	rank     int
-	conn     *session.Conn // if the two exchange blocks
+	conn     *session.Conn // nil unless the two members exchange blocks
 	connErr  error
 	credits  int    // receives that it has posted for this member's blocks
-	finished uint64 // messages, as far as it has said
+	finished uint64 // how many messages it has said that it has finished
 	closed   bool
 	aborted  bool
 }
 
 var errMulticastClosed = fault.Explain(uverbs.ErrClosed, "the multicast is closed")
 
-// NewMulticast sets up a multicast. All its members call it. If ctx ends while some have not
-// called yet, the same call goes on with it. Once they have begun to connect, it fails for all.
+// NewMulticast sets up a multicast, and every member of it must make the call. If ctx ends while some have not called yet,
+// repeating the call resumes it. If ctx ends after the members have begun to connect, the multicast fails for all.
 func (g *Group) NewMulticast(ctx context.Context, config MulticastConfig) (*Multicast, error) {
 	m, err := g.newMulticast(ctx, config)
 	return m, g.callError(err, "create a multicast")
@@ -97,7 +97,7 @@ func (g *Group) newMulticast(ctx context.Context, config MulticastConfig) (*Mult
 		m.mu.Lock()
 		ended := m.abort(err)
 		m.mu.Unlock()
-		// A peer may have reported this member's failure back already, without its cause.
+		// A peer may have echoed this member's own failure back, without its cause. In that case err says more.
 		if blamed, is := errors.AsType[*MemberError](ended); !is || blamed.Rank != g.Rank() {
 			err = ended
 		}
@@ -120,7 +120,7 @@ func (g *Group) multicastOf(team *mesh.Team, config MulticastConfig) *Multicast 
 	return m
 }
 
-// agree returns the team of a new multicast, if all its members have the same terms.
+// agree returns the team of a new multicast, or an error unless all its members have the same settings.
 func agree(ctx context.Context, founders *mesh.Team, terms []byte) (*mesh.Team, error) {
 	team, all, err := founders.Found(ctx, terms)
 	if i := slices.IndexFunc(all, func(theirs []byte) bool { return !bytes.Equal(theirs, terms) }); i >= 0 {
@@ -130,7 +130,7 @@ func agree(ctx context.Context, founders *mesh.Team, terms []byte) (*mesh.Team, 
 	return team, err
 }
 
-// connect makes the links. Taking peers in ascending order keeps members from waiting in a circle.
+// connect makes the links. Every member takes its peers in ascending order, so no cycle of members waits for each other.
 func (m *Multicast) connect(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -164,7 +164,7 @@ func (m *Multicast) connect(ctx context.Context) error {
 // Root returns the rank of the member that sends.
 func (m *Multicast) Root() int { return m.config.Members[0] }
 
-// Send is for the root. It returns once every member has the whole message.
+// Send sends a message, and returns once every member has all of it. Only the root may call it.
 func (m *Multicast) Send(ctx context.Context, message []byte) error {
 	return m.group.callError(m.inTurn(ctx, true, func() error {
 		if len(message) > m.config.MaxMessage {
@@ -179,8 +179,8 @@ func (m *Multicast) Send(ctx context.Context, message []byte) error {
 	}), "multicast %d bytes", len(message))
 }
 
-// NextSize waits for the root's next Send, and returns the size of the message that Recv will
-// get. Once the root has closed the multicast, it returns io.EOF. Cancelling it harms nothing.
+// NextSize waits for the root's next Send, and returns the size of the message that Recv will get. After the
+// root has closed the multicast, it returns io.EOF. If ctx ends first, the multicast carries on.
 func (m *Multicast) NextSize(ctx context.Context) (size int, err error) {
 	err = m.inTurn(ctx, false, func() (err error) {
 		size, err = m.awaitMessage(ctx)
@@ -189,8 +189,8 @@ func (m *Multicast) NextSize(ctx context.Context) (size int, err error) {
 	return size, m.recvError(err)
 }
 
-// Recv is NextSize that goes on to receive the message, into the start of buf, or into new
-// memory if buf is nil. If buf is too short, the error is an io.ErrShortBuffer and the message stays.
+// Recv waits as NextSize does, and then receives the message into the start of buf, or into new memory if buf is nil.
+// If buf is too short, the error matches io.ErrShortBuffer, and the next call can still receive the message.
 func (m *Multicast) Recv(ctx context.Context, buf []byte) (message []byte, err error) {
 	err = m.inTurn(ctx, false, func() error {
 		size, err := m.awaitMessage(ctx)
@@ -247,7 +247,7 @@ func (m *Multicast) awaitMessage(ctx context.Context) (size int, err error) {
 		switch {
 		case !m.announced && !m.closed && root.closed && root.finished == m.finished && !root.aborted:
 			return 0, io.EOF
-		// Until the root has spoken, a receiver that has closed may just have seen the end first.
+		// A receiver that has closed is no error by itself: it may only have heard of the root's Close before this member.
 		case m.err != nil || m.closed || m.announced || root.closed:
 			if err := m.obstacle(); err != nil {
 				return 0, m.abort(err)
@@ -260,8 +260,8 @@ func (m *Multicast) awaitMessage(ctx context.Context) (size int, err error) {
 	}
 }
 
-// Close ends this member's part. The others finish the messages that it has finished. After
-// those, they get io.EOF if it is the root, and otherwise a *MemberError with ErrPeerClosed.
+// Close ends this member's part in the multicast. The other members can finish the messages that this one has finished.
+// After those, they get io.EOF if this member is the root, and otherwise a *MemberError with ErrPeerClosed.
 func (m *Multicast) Close() error { return m.closing() }
 
 func (m *Multicast) close() error {
@@ -283,7 +283,7 @@ func (m *Multicast) close() error {
 	return err
 }
 
-// hangUp spares a link the wait for a goodbye once both sides have closed. mu is held.
+// hangUp ends a link at once when both its members have closed, so that Close need not wait for a goodbye. mu is held.
 func (m *Multicast) hangUp(peer *castPeer) {
 	if m.closed && peer.closed && peer.conn != nil {
 		peer.conn.Fail(errMulticastClosed)

@@ -55,7 +55,8 @@ type MulticastConfig struct {
 	// ascending order. Chain and Tree follow this order.
 	Members []int
 	// Name tells apart the multicasts that the same members make at the same time.
-	Name      string
+	Name string
+	// Algorithm is BinomialPipeline by default.
 	Algorithm Algorithm
 	// BlockSize is the unit in which a message is relayed: 256 KiB by default, and from 256 bytes to 64 MiB.
 	BlockSize int
@@ -87,5 +88,5 @@ func (c MulticastConfig) withDefaults(g *Group) (MulticastConfig, error) {
 	return c, nil
 }
 
-// maxMaxMessage keeps the number of a block within an immediate.
+// maxMaxMessage keeps the number of a block within the 32 bits of a send's immediate.
 const maxMaxMessage int64 = minBlockSize << 32

@@ -55,7 +55,7 @@ func (m *Multicast) apply(position int, n notice) bool {
 		peer.finished++
 		m.lagging--
 	case noticeClosed:
-		// A count that is too high would leave a call waiting for a member that has gone.
+		// Refuse a count that is too high, or a call would wait for ever for a member that has closed.
 		if peer.closed || m.position == 0 && n.first != peer.finished || position == 0 && n.first > m.finished || n.first > m.finished+1 {
 			return false
 		}
@@ -74,7 +74,7 @@ func (m *Multicast) apply(position int, n notice) bool {
 	return true
 }
 
-// fail records why the multicast has ended. A member's failure is behind whatever else went wrong.
+// fail records why the multicast has ended. If a member has failed, that is taken for the cause of any other error.
 func (m *Multicast) fail(cause error) {
 	if m.err != nil {
 		return
@@ -102,7 +102,7 @@ func (m *Multicast) membersChanged() {
 	}
 }
 
-// abort ends the multicast for all, gets every buffer back from the device, and returns the error to report.
+// abort ends the multicast for all members, waits until the device has given back every buffer, and returns the error to report.
 func (m *Multicast) abort(cause error) error {
 	m.fail(cause)
 	if m.aborted {

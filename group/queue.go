@@ -18,14 +18,14 @@ type Queue struct {
 
 	// The group's lock guards these, and is held in every method.
 	pending   fifo.Queue[request]
-	submitted int   // the first of those pending, which the engine has
+	submitted int   // how many pending requests, from the front, the engine has
 	enabled   int64 // how many more may be submitted, if managed
 	unclaimed int64 // completions that no Wait has used up
 }
 
 var errQueueFull = fault.Explain(uverbs.ErrQueueFull, "the link's queue is full; wait for a handler, or raise the depth in LinkConfig")
 
-// post takes a request of the program's, unless checking it gave an error.
+// post queues a request of the program's. invalid is the error, if any, that checking the request gave.
 func (q *Queue) post(what string, r *request, invalid error) error {
 	q.link.reported = q.link.err != nil
 	err := cmp.Or(q.link.err, invalid)
@@ -44,7 +44,8 @@ func (q *Queue) push(r *request) {
 	q.pump()
 }
 
-// pump submits the requests that may go. Each completion calls it again.
+// pump submits pending requests to the engine, as far as there is room and, on a managed link, tasks have enabled them.
+// Each completion calls it again.
 func (q *Queue) pump() {
 	for q.submitted < q.pending.Len() && (!q.managed || q.enabled > 0) {
 		if err := q.pending.At(q.submitted).submit(q.link.conn, (*queueCompleter)(q)); err != nil {
@@ -58,14 +59,14 @@ func (q *Queue) pump() {
 	}
 }
 
-// A queueCompleter is a Queue, with methods that users are not to see.
+// A queueCompleter is a Queue as the engine's completer. It is a separate type to keep those methods out of the API.
 type queueCompleter Queue
 
 func (c *queueCompleter) Complete(_ uint64, err error) { c.Received(session.Result{Err: err}) }
 
 func (c *queueCompleter) Received(result session.Result) {
 	if result.Err != nil {
-		return // flush reports it, when the cause is known
+		return // flush reports the failure once its cause is known
 	}
 	q, l := (*Queue)(c), c.link
 	l.group.mu.Lock()
@@ -91,11 +92,12 @@ func (c *queueCompleter) Received(result session.Result) {
 	}
 }
 
+// flush fails every pending request with the link's error.
 func (q *Queue) flush() {
 	l := q.link
 	if q == &l.sends {
 		l.lost = q.pending.Len()
-		if q.managed { // what no task has enabled was never meant to go
+		if q.managed { // a request that no task has enabled is not lost
 			l.lost = int(min(int64(l.lost), int64(q.submitted)+q.enabled))
 		}
 		for range l.lost {

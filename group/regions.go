@@ -10,9 +10,9 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// Exchange gives each of some members the regions of them all, by rank. They all call it
-// with the same ranks, in any order, or nil for the whole group. One that offers nothing passes a
-// nil region, and is left out of the map. If ctx ends first, the same call goes on with the exchange.
+// Exchange lets some members tell each other of one region each, and returns the regions by rank. Each of those members
+// calls it with the same ranks in any order, or with nil for the whole group. A member that offers no region passes nil,
+// and is left out of the result. If ctx ends first, repeating the call resumes the exchange.
 func (g *Group) Exchange(ctx context.Context, members []int, region *uverbs.MR) (map[int]work.Remote, error) {
 	remotes, err := g.exchange(ctx, members, region)
 	return remotes, g.callError(err, "exchange regions")
@@ -48,7 +48,7 @@ func (g *Group) exchange(ctx context.Context, members []int, region *uverbs.MR) 
 	return remotes, nil
 }
 
-// locate checks a range of a region of the caller's, which the device is to read, or to write.
+// locate checks a range of the caller's region and returns its SGE. write says whether the device will write to the range.
 func (g *Group) locate(region *uverbs.MR, offset, length int, write bool) (work.SGE, error) {
 	if region == nil {
 		if offset != 0 || length != 0 {

@@ -17,8 +17,8 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// The blocks that a member has in flight each way. Moves begin in the order of
-// the schedule, so the earliest of all can always go, whatever these are.
+// The most blocks that a member has in flight in each direction. Moves begin in the order of the
+// schedule, so the earliest move among all members can always proceed, and no size of window can deadlock.
 const (
 	sendWindow = 4
 	recvWindow = 8
@@ -40,7 +40,7 @@ func (c *blockCopies) init(pd *uverbs.PD, blockSize int) {
 
 func (c *blockCopies) close() error { return errors.Join(c.sendPool.Close(), c.recvPool.Close()) }
 
-// A transit is a move that is with the device.
+// A transit is a move that has been posted to the device and has not completed.
 type transit struct {
 	move
 	relay  *relay
@@ -72,7 +72,7 @@ type relay struct {
 	sending, receiving int
 }
 
-// relay makes this member's moves for a message. It returns once the device has none of its memory.
+// relay makes this member's moves for a message. When it returns, the device has finished with the message's memory.
 func (m *Multicast) relay(ctx context.Context, message []byte) error {
 	blocks := (len(message) + m.config.BlockSize - 1) / m.config.BlockSize
 	if blocks != m.planned {
@@ -83,7 +83,7 @@ func (m *Multicast) relay(ctx context.Context, message []byte) error {
 		if ctx.Err() == nil || !errors.Is(err, ctx.Err()) {
 			return m.abort(err)
 		}
-		// Later calls have contexts of their own.
+		// Later calls must not get this context's error, since their own contexts have not ended.
 		_ = m.abort(fault.Explain(uverbs.ErrClosed, "the multicast ended when a call was cancelled halfway through a message"))
 		return fmt.Errorf("%w halfway through the message, which ends the multicast", err)
 	}
@@ -101,7 +101,7 @@ func (r *relay) run(ctx context.Context) error {
 				return err
 			}
 		}
-		// Close has told the others how many messages are finished here, so that number stands.
+		// After Close this message must not count as finished, because Close has told the others how many are.
 		if len(r.left.sends)+len(r.left.recvs)+r.sending+r.receiving+r.lagging == 0 && !r.closed {
 			return nil
 		}
@@ -169,7 +169,7 @@ func (r *relay) postSends() error {
 	return nil
 }
 
-// begin hands a move to the device. Without an error, one that has not begun is to be tried after the next change.
+// begin posts a move. If it returns false without an error, the caller tries again after the next completion or notice.
 func (r *relay) begin(next move, sends bool) (begun bool, err error) {
 	t, peer, block := &transit{move: next, relay: r, sends: sends}, &r.peers[next.peer], r.block(next.block)
 	if peer.connErr != nil {
@@ -205,7 +205,7 @@ func (r *relay) begin(next move, sends bool) (begun bool, err error) {
 	return false, r.linkFailed(peer, err)
 }
 
-// settle takes in the result of a move.
+// settle handles the completion of a move.
 func (r *relay) settle(result blockResult) error {
 	peer, block := &r.peers[result.peer], r.block(result.block)
 	if result.buffer != nil {
@@ -233,7 +233,8 @@ func (r *relay) settle(result blockResult) error {
 	return nil
 }
 
-// linkFailed returns who is at fault. A peer that ends its links because of a third member has said so first.
+// linkFailed returns the error that names the member at fault. A peer that ends its links because of
+// a third member first sends a notice that says so, and the ping waits for that notice.
 func (r *relay) linkFailed(peer *castPeer, cause error) error {
 	if r.obstacle() == nil {
 		r.mu.Unlock()

@@ -11,8 +11,8 @@ import (
 // MaxInline is the most bytes of an inline Write.
 const MaxInline = 88
 
-// A Send sends Len bytes from Offset in Region, and Imm, into the peer's next
-// receive. It waits at the peer until there is one. Without a Region it is empty.
+// A Send sends Len bytes from Offset in Region, and the number Imm, into the peer's next receive.
+// It stays pending until the peer has posted a receive. A Send without a Region is empty.
 type Send struct {
 	_ struct{}
 
@@ -23,8 +23,8 @@ type Send struct {
 	Imm         uint32
 }
 
-// A Recv is room for one of the peer's sends: Len bytes from Offset in Region.
-// Without a Region it takes an empty one. A send that does not fit ends the link.
+// A Recv is room for one of the peer's sends: Len bytes from Offset in Region. A Recv without
+// a Region takes only an empty send. A send that does not fit ends the link.
 type Recv struct {
 	_ struct{}
 
@@ -34,7 +34,7 @@ type Recv struct {
 	Offset, Len int
 }
 
-// A Write copies Len bytes from Offset in Region to RemoteOffset in a region of the peer's, who is not told.
+// A Write copies Len bytes from Offset in Region to RemoteOffset in a region of the peer's. The peer gets no completion.
 type Write struct {
 	_ struct{}
 
@@ -44,7 +44,7 @@ type Write struct {
 	Offset, Len  int
 	Remote       work.Remote
 	RemoteOffset int
-	// Unsignaled keeps a write that succeeds from its handler, and from Task.Wait.
+	// Unsignaled means that a write which succeeds neither reaches its handler nor counts for Task.Wait.
 	// Its memory is free once a later send or write of the link has completed.
 	Unsignaled bool
 	// Inline copies the bytes, at most MaxInline, during the post. Their memory is free at once.
@@ -71,7 +71,7 @@ type request struct {
 	inline     [session.MaxInline]byte
 }
 
-// newRequest checks what all requests have. mu is held, here and below.
+// newRequest checks the fields that all kinds of request have. mu is held, here and below.
 func (g *Group) newRequest(op operation, t MessageType, id uint64, region *uverbs.MR, offset, length int) (r request, err error) {
 	r.tag, err = g.tagOf(t, id)
 	if err != nil {

@@ -60,7 +60,7 @@ func stream(moves []move, peer, first, every, blocks int) []move {
 	return moves
 }
 
-// firstStepInTree is when a member gets block 0: one step after its parent, or as the second child two.
+// firstStepInTree returns the step in which a member gets block 0: one step after its parent, or two for a second child.
 func firstStepInTree(member int) int {
 	if member == 0 {
 		return -1
@@ -68,7 +68,7 @@ func firstStepInTree(member int) int {
 	return firstStepInTree((member-1)/2) + 1 + (member-1)%2
 }
 
-// peers returns those with whom a member has moves in a message of any size. It is one of each of theirs.
+// peers returns the members with which a member exchanges blocks in a message of any size. The relation is symmetric.
 func (s schedule) peers(member int) (peers []int) {
 	if s.algorithm == BinomialPipeline {
 		return newCube(s.members).peers(member)
@@ -80,13 +80,13 @@ func (s schedule) peers(member int) (peers []int) {
 	return peers
 }
 
-// A cube is the binomial pipeline of Ganesan and Seshadri. Members sit on the corners of a
-// hypercube, and in each step swap blocks along the next dimension. The root puts in a
-// new block each step, and its last one from then on.
+// A cube is the binomial pipeline of Ganesan and Seshadri. Members sit on the corners of a hypercube, and in each step
+// they swap blocks with their neighbor along the next dimension. The root sends a new block in each step, and
+// repeats its last block once it has sent them all.
 //
-// The members beyond a power of two each share a corner other than the root's. Of such
-// twins, one sends for the corner. The other receives for it, and meanwhile gives its
-// twin the block that it alone has. So each lacks at most one, and one more step ends it.
+// If the number of members is not a power of two, each further member shares a corner, other than the root's, with a twin.
+// One twin sends for the corner. The other receives for it, and meanwhile passes on to the first the block that only it has.
+// Each twin thus lacks at most one of the corner's blocks, and one extra step at the end makes up for that.
 type cube struct{ members, dimensions, corners int }
 
 const noBlock = -1
@@ -103,7 +103,7 @@ func (c cube) cornerOf(member int) int {
 	return member - c.corners + 1
 }
 
-// A corner has two members, which are the same if there is no twin, and the block that only each has.
+// A corner has a sender and a receiver, which are the same member unless there are twins, and for each the block that only it has.
 type corner struct {
 	sender, receiver         int
 	onlySender, onlyReceiver int
@@ -161,7 +161,7 @@ func (c cube) plan(member, blocks int) (p plan) {
 			p.recvs = append(p.recvs, move{step, from, block})
 		}
 	}
-	// Which twin of a neighbour sends depends on its past, so the neighbours are followed too.
+	// Which twin of a neighboring corner sends depends on the earlier steps, so those corners are simulated too.
 	home, neighbors := c.corner(c.cornerOf(member)), make([]corner, c.dimensions)
 	for dimension := range neighbors {
 		neighbors[dimension] = c.corner(c.cornerOf(member) ^ 1<<dimension)

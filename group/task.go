@@ -10,16 +10,16 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// Features says how a group does what a device might do for it.
+// Features says which of a group's jobs its device does for it.
 type Features struct {
 	_ struct{}
 
-	// TaskOffload would mean that the adapter runs tasks by itself. It is false on
-	// every device: the member's CPU runs each step, as it polls the completion before.
+	// TaskOffload would mean that the adapter runs tasks by itself. It is false on every device:
+	// the member's CPU runs each step when it polls the completion that the step waits for.
 	TaskOffload bool
 }
 
-// Features returns the group's features. Those of its device are in uverbs.Features.
+// Features returns the group's features. uverbs.Features has those of the device itself.
 func (*Group) Features() Features { return Features{} }
 
 // A Task is a list of steps that are posted together and run in order, without the
@@ -56,14 +56,14 @@ var errPosted = fault.Explain(uverbs.ErrState, "the task has been posted; make a
 // NewTask returns a task without steps.
 func (g *Group) NewTask() *Task { return &Task{group: g, done: make(chan struct{})} }
 
-// Wait adds a step that waits for count completions on a queue, and uses them up. Every
-// completion since the link was made counts, whoever posted its request, for one Wait.
+// Wait adds a step that waits for count completions on a queue, and uses them up. Every completion since the link
+// was made counts, whether a task or the program posted its request, and each counts toward only one Wait.
 func (t *Task) Wait(queue *Queue, count int) *Task {
 	return t.add(queue, func() (step, error) { return countingStep(stepWait, count) })
 }
 
-// EnableSend adds a step that lets count more sends or writes of a managed link
-// go, in the order of their posts. They need not have been posted yet.
+// Send adds a step that posts a send. A managed link holds it back like any other send.
+// If the queue is full, the send waits for room while the task goes on.
 func (t *Task) EnableSend(link *Link, count int) *Task {
 	return t.add(queueOf(link, opSend), func() (step, error) {
 		if !link.sends.managed {
@@ -79,7 +79,7 @@ func (t *Task) Send(link *Link, send Send) *Task {
 	return t.add(queueOf(link, opSend), func() (step, error) { return postingStep(send.check(t.group)) })
 }
 
-// Recv adds a step that posts a receive, which likewise never finds the queue full.
+// Recv adds a step that posts a receive. If the queue is full, the receive waits for room while the task goes on.
 func (t *Task) Recv(link *Link, recv Recv) *Task {
 	return t.add(queueOf(link, opRecv), func() (step, error) { return postingStep(recv.check(t.group)) })
 }
@@ -126,7 +126,7 @@ func (t *Task) add(queue *Queue, build func() (step, error)) *Task {
 	return t
 }
 
-// Post starts the task, or after an error none of it. A task is posted once, and takes no steps after that.
+// Post starts the task. If it returns an error, no step has run. A task is posted only once, and ignores steps that are added later.
 func (t *Task) Post() error {
 	t.group.mu.Lock()
 	defer t.group.mu.Unlock()
@@ -150,10 +150,10 @@ func (t *Task) Post() error {
 }
 
 // Done returns a channel that is closed when the last step has run, or the task has failed.
-// Its requests may still be pending then, unless it ends with a Wait for them.
+// The task's requests may still be pending then, unless its last step waits for them.
 func (t *Task) Done() <-chan struct{} { return t.done }
 
-// Err returns nil, unless Done is closed and the task has failed. It fails when a link ends that it still needs.
+// Err returns nil, unless Done is closed and the task has failed. A task fails when a link that it still needs ends.
 func (t *Task) Err() error {
 	t.group.mu.Lock()
 	defer t.group.mu.Unlock()
@@ -163,7 +163,7 @@ func (t *Task) Err() error {
 	return t.err
 }
 
-// advance runs steps up to a Wait that must wait, and reports whether the task has ended. mu is held, here and below.
+// advance runs steps until a Wait lacks completions, and reports whether the task has ended. mu is held, here and below.
 func (t *Task) advance() (ended bool) {
 	for ; len(t.steps) > 0; t.steps = t.steps[1:] {
 		switch s, q := &t.steps[0], t.steps[0].queue; {
@@ -185,7 +185,7 @@ func (t *Task) advance() (ended bool) {
 	return true
 }
 
-// needs reports whether a step that is left asks more of a link than the completions it has had.
+// needs reports whether the remaining steps need more of a link than the completions that it has had already.
 func (t *Task) needs(l *Link) bool {
 	left := map[*Queue]int64{&l.sends: l.sends.unclaimed, &l.recvs: l.recvs.unclaimed}
 	for i := range t.steps {

@@ -7,9 +7,9 @@ import (
 	"github.com/pureverbs/pureverbs/internal/mesh"
 )
 
-// The messages here travel in the mesh's frames, whose version covers them.
+// The messages of this file travel in the mesh's frames, so the mesh's version covers them too.
 
-// A link's one notice is a byte that says why it has ended.
+// A link has only one notice, a byte that says why the link has ended.
 const (
 	linkClosed = 1 + iota
 	linkBroken

@@ -12,7 +12,7 @@ import (
 // maxAddr leaves room for the longest name that DNS allows.
 const maxAddr = 300
 
-// parseMember checks a member, and returns its address in the one spelling by which it is told from others.
+// parseMember checks a rank and its address. It returns the address in a canonical spelling, so that duplicates can be found.
 func parseMember(rank int, addr string) (string, error) {
 	if rank < 0 || rank > MaxRank {
 		return "", fault.OutOfRange("Rank", rank, MaxRank, "rank %d is not between 0 and %d", rank, MaxRank)
@@ -30,7 +30,7 @@ func parseMember(rank int, addr string) (string, error) {
 	return net.JoinHostPort(host, strconv.Itoa(int(port))), nil
 }
 
-// outsideHosts finds what no lookup could resolve, for which Join would wait for ever.
+// outsideHosts reports whether no host name can contain r. Join would retry the lookup of such a name for ever.
 func outsideHosts(r rune) bool { return r <= ' ' || r > '~' || strings.ContainsRune(`/,;="'`, r) }
 
 func sameAddress(a, b int, addr string) error {

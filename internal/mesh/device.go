@@ -16,9 +16,9 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A member has one device. If its address does not say which, the members find a rail
-// that they share: the lowest rank hears what all the others offer and picks its own
-// device, and each other member then takes the device that reaches that one.
+// Each member uses one device. If a member's address belongs to no device, the members look for a rail, a network that
+// they all share. The lowest rank collects the others' offers of ports and picks its own device, and each other member
+// then takes the device that reaches that one. job_device.go has the choice for members without a list of addresses.
 
 // keepDevice stands in for giving back a device that is the caller's.
 func keepDevice() error { return nil }
@@ -85,10 +85,10 @@ type railChoice struct {
 	chosen  chan string
 }
 
-// awaitingFormat is on the wire, so that a dialer can name the member that is missing.
+// awaitingFormat is the reason for a rejection. Dialers parse it to name the missing member, so it must not change.
 const awaitingFormat = "it waits for member %d, to choose a device that reaches all"
 
-// awaitedBy returns the rank for which a member has turned a dial away.
+// awaitedBy returns the rank that the lowest member still waits for, if err is its rejection for that reason.
 func awaitedBy(err error) (rank int, found bool) {
 	rejected, is := errors.AsType[*session.RejectError](err)
 	if !is {
@@ -98,6 +98,7 @@ func awaitedBy(err error) (rank int, found bool) {
 	return rank, err == nil
 }
 
+// narrow is the listener's Narrow hook. Once every member has dialed, it allows the devices whose worst rating is the best.
 func (r *railChoice) narrow(peerData []byte, devices map[string]session.Rating) ([]string, error) {
 	theirs, err := parseGreeting(peerData)
 	if err != nil {
@@ -120,7 +121,8 @@ func (r *railChoice) narrow(peerData []byte, devices map[string]session.Rating) 
 	return slices.DeleteFunc(slices.Collect(maps.Keys(r.worst)), func(name string) bool { return r.worst[name] < best }), nil
 }
 
-// settle takes the device of the first connection that works. Its dialer comes again once the mesh listens.
+// settle is the listener's Accept hook, and chooses the device of the first connection that works.
+// It rejects that connection too, so that its dialer tries again once the mesh itself listens.
 func (r *railChoice) settle(_ context.Context, conn *session.Conn) ([]byte, error) {
 	select {
 	case r.chosen <- conn.Domain().Device().Name():
@@ -148,7 +150,7 @@ func (c Config) follow(ctx context.Context, lowest int) (name string, err error)
 	config := c.lane()
 	config.UserData = greeting{from: c.Rank, to: lowest, lanes: cmp.Or(c.Lanes, 1), incarnation: 1}.bytes()
 	var obstacle error
-	for pause := firstPause; ctx.Err() == nil; pause = rest(ctx, pause) {
+	for pause := firstPause; ctx.Err() == nil; pause = backOff(ctx, pause) {
 		attempt, cancel := context.WithTimeout(ctx, dialTime)
 		name, err = session.FindDevice(attempt, c.Members[lowest], config)
 		cancel()
@@ -156,7 +158,7 @@ func (c Config) follow(ctx context.Context, lowest int) (name string, err error)
 		case err == nil:
 			return name, nil
 		case ctx.Err() != nil:
-			obstacle = cmp.Or(obstacle, err) // an attempt that ran its course says more
+			obstacle = cmp.Or(obstacle, err) // an earlier attempt that ctx did not cut short says more
 		case isFinal(err):
 			return "", &MemberError{Rank: lowest, Err: err}
 		default:

@@ -17,7 +17,7 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// Config is group.Config, whose fields these are.
+// Config has the fields of group.Config, which documents them.
 type Config struct {
 	Rank    int
 	Members map[int]string
@@ -34,14 +34,14 @@ const (
 	// MaxLanes is the most lanes to each member.
 	MaxLanes = 64
 
-	// A large mesh has shallow lanes, since its memory grows with the square of its size.
+	// A mesh of more than largeMesh members has shallow send queues, since the memory of all members grows with the square of their number.
 	largeMesh                     = 16
 	deepLane, shallowLane         = 63, 15
 	controlWindow                 = 12
 	controlBufferSize             = 128
-	copyBuffers, leastCopyBuffers = 32, 4 // for all lanes, and for each
+	copyBuffers, leastCopyBuffers = 32, 4 // for all pollers together, and the least for each
 	firstPause, longestPause      = 5 * time.Millisecond, 250 * time.Millisecond
-	// dialTime ends an attempt whose request was lost, or went to a member that then died.
+	// dialTime bounds one attempt to dial. Its request may have been lost, or have gone to a member that then died.
 	dialTime = 20 * time.Second
 )
 
@@ -87,7 +87,7 @@ func (c Config) lane() session.Config {
 	return lane
 }
 
-// pollerOf gives each lane a poller of its own, as far as they go.
+// pollerOf gives each lane a poller of its own. Beyond session.MaxPoller lanes, they share.
 func pollerOf(lane int) int { return lane%session.MaxPoller + 1 }
 
 func listen(addr string, config session.Config) (*session.Listener, error) {
@@ -98,7 +98,7 @@ func listen(addr string, config session.Config) (*session.Listener, error) {
 	return listener, nil
 }
 
-// Join returns once this member has all its lanes.
+// Join returns once this member has all its lanes to every member of config.Members.
 func Join(ctx context.Context, config Config) (*Mesh, error) {
 	config, err := config.checked()
 	if err != nil {
@@ -193,12 +193,12 @@ func (m *Mesh) Add(ctx context.Context, rank int, addr string) error {
 		m.mu.Lock()
 		m.forget(p)
 		m.mu.Unlock()
-		m.part(p)
+		m.disconnect(p)
 	}
 	return err
 }
 
-// expect returns the peer for a member that is to be added.
+// expect creates the peer for a member that is to be added, after which the listener admits that member.
 func (m *Mesh) expect(rank int, addr string) (*peer, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -216,7 +216,7 @@ func (m *Mesh) expect(rank int, addr string) (*peer, error) {
 	return m.newPeer(rank, addr), nil
 }
 
-// connect admits peers once they all have their lanes. Of each pair, the higher rank dials.
+// connect waits until the peers have all their lanes, and then makes them members. Of each pair, the higher rank dials.
 func (m *Mesh) connect(ctx context.Context, peers []*peer) error {
 	var dialers sync.WaitGroup
 	defer dialers.Wait()
@@ -245,7 +245,7 @@ func (m *Mesh) connect(ctx context.Context, peers []*peer) error {
 			return m.listenErr
 		}
 		if err := m.changed.Wait(ctx, m.set, &m.mu); err != nil {
-			// The dialers know how far they got.
+			// Stop the dialers first, so that each records why its last attempt failed.
 			m.mu.Unlock()
 			cancel()
 			dialers.Wait()
@@ -263,7 +263,7 @@ func (m *Mesh) connect(ctx context.Context, peers []*peer) error {
 	return nil
 }
 
-// giveUp names the members that have not come, to the caller and to those who wait for them too. mu is held.
+// giveUp returns an error that names the missing members. It also reports the first of them to the members that are connected. mu is held.
 func (m *Mesh) giveUp(missing []*peer, cause error) error {
 	if rank, found := awaitedBy(missing[0].obstacle); found {
 		if i := slices.IndexFunc(missing, func(p *peer) bool { return p.rank == rank }); i >= 0 {
@@ -271,7 +271,7 @@ func (m *Mesh) giveUp(missing []*peer, cause error) error {
 		}
 	}
 	p := missing[0]
-	if m.roster != 0 && p.incarnation == 0 && !m.ofJob { // at a meeting, the hub says who is at fault
+	if m.roster != 0 && p.incarnation == 0 && !m.ofJob { // a job's members hear of it at their meeting
 		m.report(p)
 	}
 	var more string

@@ -19,7 +19,7 @@ func (m *Mesh) greet(to, lane int) greeting {
 	return greeting{from: m.rank, to: to, lane: lane, lanes: m.lanes, incarnation: m.self.incarnation, roster: m.roster}
 }
 
-// dial brings up the lanes to a member, and keeps trying while it is not there.
+// dial connects the lanes to a member, and keeps trying while that member is not there yet.
 func (m *Mesh) dial(ctx context.Context, p *peer) {
 	for lane, pause := 0, firstPause; lane < m.lanes && ctx.Err() == nil; {
 		err := m.dialLane(ctx, p, lane)
@@ -29,7 +29,7 @@ func (m *Mesh) dial(ctx context.Context, p *peer) {
 		}
 		m.mu.Lock()
 		if ctx.Err() != nil {
-			p.obstacle = cmp.Or(p.obstacle, err) // an attempt that ran its course says more
+			p.obstacle = cmp.Or(p.obstacle, err) // an earlier attempt that ctx did not cut short says more
 		} else {
 			p.obstacle = err
 			if isFinal(err) && p.err == nil {
@@ -41,12 +41,12 @@ func (m *Mesh) dial(ctx context.Context, p *peer) {
 		if ctx.Err() != nil {
 			return
 		}
-		pause = rest(ctx, pause)
+		pause = backOff(ctx, pause)
 	}
 }
 
-// rest waits between two attempts, and returns how long to wait the next time.
-func rest(ctx context.Context, pause time.Duration) time.Duration {
+// backOff waits between two attempts, and returns how long to wait the next time.
+func backOff(ctx context.Context, pause time.Duration) time.Duration {
 	select {
 	case <-time.After(pause):
 	case <-ctx.Done():
@@ -54,7 +54,7 @@ func rest(ctx context.Context, pause time.Duration) time.Duration {
 	return min(2*pause, longestPause)
 }
 
-// isFinal reports whether waiting for the member cannot cure an error of a dial.
+// isFinal reports whether a dial has failed for a reason that waiting for the member cannot cure.
 func isFinal(err error) bool {
 	return slices.ContainsFunc([]error{uverbs.ErrInvalid, uverbs.ErrMemlock, uverbs.ErrDeviceLost, session.ErrProtocol},
 		func(final error) bool { return errors.Is(err, final) })
@@ -92,8 +92,8 @@ func (m *Mesh) dialLane(ctx context.Context, p *peer, lane int) error {
 	return m.install(conn, theirs)
 }
 
-// answer is the listener's hook. It rejects a dialer who is to try again, and
-// lets the others see from its greeting whether the two agree.
+// answer is the listener's Accept hook. It rejects a dialer that should try again later. Every other dialer
+// gets this member's greeting, from which it can tell whether the two agree on version, ranks and lanes.
 func (m *Mesh) answer(_ context.Context, conn *session.Conn) ([]byte, error) {
 	theirs, err := parseGreeting(conn.PeerData())
 	m.mu.Lock()
@@ -118,7 +118,7 @@ func (m *Mesh) accept() {
 			m.mu.Unlock()
 			return
 		}
-		// The dialer has our greeting, and is the one to report what is wrong.
+		// A dialer that disagrees has this member's greeting, and reports the disagreement itself.
 		if theirs, err := parseGreeting(conn.PeerData()); err != nil || theirs.to != m.rank {
 			_ = conn.Close()
 		} else {
@@ -127,7 +127,7 @@ func (m *Mesh) accept() {
 	}
 }
 
-// vacancy returns the peer that lacks the lane which a greeting offers. mu is held.
+// vacancy returns the peer that sent a greeting, or an error unless that peer still lacks the greeting's lane. mu is held.
 func (m *Mesh) vacancy(theirs greeting) (*peer, error) {
 	switch p := m.peers[theirs.from]; {
 	case m.closed:
@@ -157,10 +157,10 @@ func differentLanes(theirs, own int) error {
 	return fault.Invalid("it has %d lanes and this member %d; give all members the same Lanes", theirs, own)
 }
 
-// LaneUp is what is logged for each lane to another member.
+// LaneUp is the message that is logged for each new lane to another member.
 const LaneUp = "group lane connected"
 
-// install makes a connection a lane, or closes it.
+// install makes a new connection a lane of its peer. If the peer is unexpected or disagrees, it closes the connection.
 func (m *Mesh) install(conn *session.Conn, theirs greeting) error {
 	m.mu.Lock()
 	p, err := m.vacancy(theirs)

@@ -13,10 +13,11 @@ const maxUnread = 4096
 type mailbox struct {
 	channel  Channel
 	messages [][]byte
-	removals uint64 // the mesh's, when the last one came
+	removals uint64 // Mesh.removals when the last message came
 }
 
-// mailboxes holds those that are not empty. Most often there is at most one, which then costs no allocation or hash.
+// mailboxes holds a member's mailboxes that are not empty. Most often there is at most one,
+// so the first is stored in place, where it needs neither an allocation nor a map lookup.
 type mailboxes struct {
 	first  mailbox // unused while it is empty
 	others map[Channel]*mailbox
@@ -57,7 +58,7 @@ func (b *mailboxes) all() []*mailbox {
 	return boxes
 }
 
-// takePiece adds a frame to the message that is arriving. mu is held, here and below.
+// takePiece adds a frame to the message that is arriving, and stores the message once it is whole. mu is held, here and below.
 func (p *peer) takePiece(f frame) {
 	m := p.mesh
 	p.partial = append(p.partial, f.payload...)
@@ -71,7 +72,7 @@ func (p *peer) takePiece(f frame) {
 	message := p.partial
 	p.partial = nil
 	switch {
-	case f.channel.isOwn() && !m.ownChannels[f.channel]: // its object is closed
+	case f.channel.isOwn() && !m.ownChannels[f.channel]: // the multicast or heap that had the channel is closed
 	case f.kind == frameWithdraw && p.withdraw(f.channel, message):
 	case f.kind == frameMail || m.pairing[pairing{p.rank, f.channel}]:
 		p.keep(f.channel, message)
@@ -90,8 +91,8 @@ func (p *peer) keep(channel Channel, message []byte) {
 	m.changed.Broadcast()
 }
 
-// dropOrphans makes room at the cost of the mailbox that has outlasted the most removals, if
-// any has. Mail about a team that has lost a member is never read, and its channel does not tell.
+// dropOrphans drops the mailbox that has got no mail for the most removals of members, and reports false if all have had
+// mail since the last removal. No call reads the mail of a team that has lost a member, and a channel does not show which that is.
 func (p *peer) dropOrphans() bool {
 	oldest, removals := Channel(0), p.mesh.removals
 	for _, box := range p.mail.all() {
@@ -131,7 +132,7 @@ func (p *peer) takeMail(channel Channel) []byte {
 
 func (p *peer) dropMailbox(channel Channel) { p.dropMail(channel, func([]byte) bool { return true }) }
 
-// leaveMail shrinks a mailbox to the rest of its messages.
+// leaveMail replaces a mailbox's messages by those that remain, and updates the count of unread ones.
 func (p *peer) leaveMail(box *mailbox, rest [][]byte) {
 	p.unread -= len(box.messages) - len(rest)
 	box.messages = rest

@@ -1,10 +1,13 @@
-// Package mesh connects every member of a group to every other, and carries their
-// control messages and collectives. Packages group and shmem stand on it.
+// Package mesh connects every member of a group to every other, and carries their control messages
+// and collective calls. Packages group and shmem are built on it. docs/wire.md has the protocol.
 //
-// Each pair of members has the same number of lanes, which are connections of the
-// engine. Lane 0 also carries the control messages, so the layers above use lanes
-// for reads, writes and atomics only, and never close one or give it a Handler. A
-// lane that fails takes its member with it. docs/wire.md has the protocol.
+// A lane is a connection of the engine, and so one queue pair. Each pair of members has the same number of lanes.
+// Lane 0 also carries the control messages, so the layers above use lanes only for reads, writes and atomics, and
+// never close one or give it a Handler. If a lane fails, the member at its other end counts as failed.
+//
+// A control message is either mail, which waits until a call takes it, or a notice, which goes to a subscriber at once.
+// Each belongs to a [Channel], which keeps one conversation apart from the others. A [Team] is a set of members with a channel.
+// A member's incarnation is a random number that tells its process from an earlier or later one of the same rank.
 package mesh
 
 import (
@@ -20,12 +23,12 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A Mesh is one member's connections. It has lane 0 polled for as long as it is open.
+// A Mesh is one member's connections. While it is open, a goroutine polls lane 0, so control messages arrive without a call.
 type Mesh struct {
 	rank     int
 	domain   *session.Domain
-	set      *reactor.Set // of lane 0 and the links
-	giveBack func() error // the device
+	set      *reactor.Set // polls lane 0 and the links
+	giveBack func() error // releases the device
 	lanes    int
 	ofJob    bool // whether JoinJob has formed it
 	conn     session.Config
@@ -34,7 +37,7 @@ type Mesh struct {
 	closing  func() error
 	counters counters
 
-	// mu is taken by the engine's handlers, and is never held around a callback.
+	// mu guards the fields below. The engine's handlers take it, and it is never held during a callback.
 	mu          sync.Mutex
 	self        *peer
 	peers       map[int]*peer // the members, self included, and those being added
@@ -45,15 +48,15 @@ type Mesh struct {
 	listenErr   error // why the listener has stopped
 	stranger    error // what was wrong with the last greeting that could not be read
 	changed     reactor.Cond
-	collectives []*collective    // those under way
+	collectives []*collective    // the collective calls under way
 	everyone    *Team            // for Barrier; nil after a change in the members
-	ownChannels map[Channel]bool // those that are open
+	ownChannels map[Channel]bool // the open channels that this member has picked
 	lastChannel Channel
-	removals    uint64 // of members, so far
+	removals    uint64 // how many members have been removed
 	subscribers map[Channel]func(rank int, payload []byte)
 	pairing     map[pairing]bool
 	watchers    map[*func()]struct{}
-	news        bool // whether the watchers are due
+	news        bool // whether the watchers must be called
 	newsArrived reactor.Cond
 }
 
@@ -62,10 +65,10 @@ var (
 	errClosed  = fault.Explain(uverbs.ErrClosed, "the group is closed")
 )
 
-// unwrap is a func(*group.Group) *Mesh, a type that only the importers of package group can name.
+// unwrap is a func(*group.Group) *Mesh. This package cannot name that type, because package group imports it.
 var unwrap any
 
-// SetOf is called once, when package group is initialized.
+// SetOf registers the function behind Of. Package group calls it once, when it is initialized.
 func SetOf[Group any](of func(*Group) *Mesh) { unwrap = of }
 
 // Of returns the mesh of a *group.Group, and panics for any other type.
@@ -80,7 +83,7 @@ func (m *Mesh) Lanes() int { return m.lanes }
 // Domain returns the domain of all the lanes.
 func (m *Mesh) Domain() *session.Domain { return m.domain }
 
-// Set returns what to poll for control messages and for the connections of Pair.
+// Set returns the poller that serves the control messages and the connections of Pair.
 func (m *Mesh) Set() *reactor.Set { return m.set }
 
 // Members returns the ranks in ascending order.
@@ -101,7 +104,7 @@ func (m *Mesh) Done() <-chan struct{} {
 	return m.done
 }
 
-// Err returns the first failure among the members, or an ErrClosed, or nil.
+// Err returns the error of the first member that has failed. If none has, it returns ErrClosed after Close, and otherwise nil.
 func (m *Mesh) Err() error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -118,7 +121,7 @@ func (m *Mesh) err() error {
 	return nil
 }
 
-// announce follows every change in who is there. mu is held.
+// announce updates the Done channel and wakes all waiters, after a member has failed, left or been removed. mu is held.
 func (m *Mesh) announce() {
 	select {
 	case <-m.done:
@@ -135,9 +138,8 @@ func (m *Mesh) announce() {
 	m.changed.Broadcast()
 }
 
-// Watch has changed called after a member has failed, left or been removed, and when
-// the mesh closes. It runs in a goroutine of the mesh, and must not block. It
-// may be called once more after stop.
+// Watch registers a function that is called after a member has failed, left or been removed, and when the mesh closes.
+// The function runs in a goroutine of the mesh and must not block. It may be called once more after stop.
 func (m *Mesh) Watch(changed func()) (stop func()) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -149,12 +151,12 @@ func (m *Mesh) Watch(changed func()) (stop func()) {
 	}
 }
 
-// serveWatchers also keeps the domain polled, by waiting in it.
+// serveWatchers calls the watchers after each change. Its wait also polls lane 0 while no other goroutine does.
 func (m *Mesh) serveWatchers() {
 	for last := false; !last; {
 		m.mu.Lock()
 		for !m.news {
-			_ = m.newsArrived.Wait(background, m.set, &m.mu) // which has no end
+			_ = m.newsArrived.Wait(background, m.set, &m.mu) // the context never ends
 		}
 		m.news, last = false, m.closed
 		watchers := slices.Collect(maps.Keys(m.watchers))
@@ -165,7 +167,7 @@ func (m *Mesh) serveWatchers() {
 	}
 }
 
-// Remove drops a member, which sees this one leave.
+// Remove drops a member. To that member, it looks as if this one had left.
 func (m *Mesh) Remove(rank int) error {
 	m.mu.Lock()
 	p, err := m.member(rank)
@@ -178,11 +180,11 @@ func (m *Mesh) Remove(rank int) error {
 	}
 	m.forget(p)
 	m.mu.Unlock()
-	m.part(p)
+	m.disconnect(p)
 	return nil
 }
 
-// forget takes a peer off the list. mu is held.
+// forget removes a peer from the mesh, and abandons the collective calls that include it. mu is held.
 func (m *Mesh) forget(p *peer) {
 	delete(m.peers, p.rank)
 	m.everyone = nil
@@ -220,7 +222,7 @@ func (m *Mesh) close() error {
 	m.closed = true
 	m.announce()
 	for _, p := range m.peers {
-		m.workers.Go(func() { m.part(p) })
+		m.workers.Go(func() { m.disconnect(p) })
 	}
 	m.mu.Unlock()
 	var err error

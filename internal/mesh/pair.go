@@ -10,7 +10,7 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A pairing is the conversation in which two members make one connection at a time.
+// A pairing identifies the conversation in which two members make a connection. They make one at a time on each channel.
 type pairing struct {
 	rank    int
 	channel Channel
@@ -18,9 +18,9 @@ type pairing struct {
 
 // Each message of a pairing starts with a kind and the sender's number for its attempt.
 const (
-	pairOffer   = 1 // then its endpoint; with none, the offer is withdrawn
-	pairReady   = 2 // then the other side's number
-	pairRefused = 3 // likewise
+	pairOffer   = 1 // the sender's endpoint follows; without one, the offer is withdrawn
+	pairReady   = 2 // the other side's number follows
+	pairRefused = 3 // the other side's number follows
 
 	pairHeaderSize = 9
 )
@@ -59,9 +59,9 @@ func parsePairMessage(b []byte) (pairMessage, error) {
 
 var errPairAbandoned = errors.New("it gave up on the link while the two were connecting; see its error")
 
-// Pair makes a connection with DirectRecv to a member, which calls it too. Once that is connected,
-// and before the member's call can return, prepare is given it and a team for notices about it.
-// After an error the connection is closed.
+// Pair makes a connection with DirectRecv to a member, which calls Pair too. prepare runs once the connection is up, and
+// before the other member's call can return. It gets the connection, and a team for notices about it. Close the
+// connection with Mesh.CloseConn. After an error, Pair has closed it.
 func (t *Team) Pair(ctx context.Context, rank, sendDepth, recvDepth int, prepare func(*session.Conn, *Team) error) error {
 	leave, err := t.enterPairing(ctx, rank)
 	if err != nil {
@@ -93,7 +93,7 @@ func (t *Team) enterPairing(ctx context.Context, rank int) (leave func(), err er
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		delete(m.pairing, key)
-		// Only an offer can be of use to a later call, and there may never be one.
+		// Keep only unread offers, which a later call can use. Other mail would stay for ever.
 		t.peer(rank).dropMail(t.channel, func(b []byte) bool { return len(b) <= pairHeaderSize || b[0] != pairOffer })
 		m.changed.Broadcast()
 	}, nil
@@ -136,13 +136,13 @@ func (t *Team) pair(ctx context.Context, rank int, conn *session.Conn, prepare f
 		err = t.awaitReady(ctx, rank, pairMessage{kind: pairReady, attempt: theirs.attempt, partner: attempt})
 	}
 	if err != nil {
-		// Its offer is used up, and ours may be withdrawn before it has seen that.
+		// The peer's offer has been taken, and the peer may never read ours before it is withdrawn, so refuse explicitly.
 		t.send(rank, frameAnswer, pairAnswer(pairRefused, attempt, theirs.attempt))
 	}
 	return err
 }
 
-// awaitOffer passes over what is left from attempts that have failed.
+// awaitOffer waits for the peer's offer, and skips the mail that earlier, failed attempts have left.
 func (t *Team) awaitOffer(ctx context.Context, rank int, attempt uint64) (pairMessage, error) {
 	for {
 		message, err := t.receivePairMessage(ctx, rank)

@@ -17,7 +17,7 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// ErrLeft is the cause in a MemberError for a member that went on purpose.
+// ErrLeft is the cause in a MemberError for a member that closed its group or was removed.
 var ErrLeft = tally.NewError("member_left", "it has left the group")
 
 // A MemberError says which member made a call fail.
@@ -36,7 +36,7 @@ func (e *MemberError) Unwrap() error { return e.Err }
 const (
 	// partingTime bounds the wait for a member to take our last control messages.
 	partingTime = 2 * time.Second
-	// expulsionTime is the same for one that has failed, and most likely takes nothing.
+	// expulsionTime is that bound for a member that has failed, and most likely takes nothing.
 	expulsionTime = 100 * time.Millisecond
 )
 
@@ -52,16 +52,17 @@ type peer struct {
 	obstacle    error // why the last attempt to connect failed
 	err         error // a *MemberError, once it has failed, left or been removed
 
-	partial  []byte
+	partial  []byte // the frames so far of the mail that is arriving
 	mail     mailboxes
-	unread   int
-	pings    uint64
-	answered uint64
+	unread   int    // messages in mail
+	pings    uint64 // the number of the last ping sent
+	answered uint64 // and of the last one answered
 
-	// These count frames. The member needs the promised ones to finish the collectives that this one has.
-	queued, mailed, promised uint64 // mailed is what queued was after the last mail
+	// These count the frames for this member: all that were queued, those up to the last mail, those that it
+	// needs to finish the collective calls which have returned here, and those that its device has acknowledged.
+	queued, mailed, promised uint64
 	acknowledged             atomic.Uint64
-	left                     bool // whether it has said that it leaves, even after this one has
+	left                     bool // whether the member has said that it leaves; also set after Close
 }
 
 func (m *Mesh) newPeer(rank int, addr string) *peer {
@@ -72,8 +73,8 @@ func (m *Mesh) newPeer(rank int, addr string) *peer {
 
 func (p *peer) connected() bool { return !slices.Contains(p.lanes, nil) }
 
-// send queues a message, in as many frames as it takes. It never waits, and drops
-// what is for a member that has gone. mu is held.
+// send queues a message, in as many frames as it takes. It never waits. If the
+// member has failed or left, or the mesh is closed, it drops the message. mu is held.
 func (p *peer) send(kind frameKind, channel Channel, payload []byte) {
 	if p.err != nil || p.lanes[0] == nil || p.mesh.closed {
 		return
@@ -90,17 +91,18 @@ func (p *peer) send(kind frameKind, channel Channel, payload []byte) {
 func (p *peer) sendFrame(f frame) {
 	var space [session.MaxInline]byte
 	p.queued++
-	_ = p.lanes[0].Queue().Submit(&work.Send{Inline: f.appendTo(space[:0])}, p, 0, 0) // an error is the lane's, and comes to Ended
+	_ = p.lanes[0].Queue().Submit(&work.Send{Inline: f.appendTo(space[:0])}, p, 0, 0) // an error ends the lane, and Ended then gets it
 }
 
-// Complete makes a peer the Completer of its frames.
+// Complete is called by the engine when a frame has been acknowledged, or has failed.
 func (p *peer) Complete(_ uint64, err error) {
 	if err == nil {
 		p.acknowledged.Add(1)
 	}
 }
 
-// loss returns an error if the member, whose lanes have ended, may be unable to finish a collective that this one has. mu is held.
+// loss is for a member whose lanes have ended. It returns an error if the member has not acknowledged
+// the frames that it needs to finish a collective call which has succeeded here. mu is held.
 func (p *peer) loss() error {
 	if p.acknowledged.Load() >= p.promised || p.left || p == p.mesh.self {
 		return nil
@@ -108,7 +110,7 @@ func (p *peer) loss() error {
 	return &MemberError{Rank: p.rank, Err: fmt.Errorf("it has not acknowledged this member's part in the last collective call: %w", p.lanes[0].Err())}
 }
 
-// Message makes a peer the Handler of its lanes.
+// Message is called by the engine with each control message from the member.
 func (p *peer) Message(lane *session.Conn, message session.Message) {
 	p.receive(message.Data)
 	lane.Release(&message)
@@ -130,7 +132,7 @@ func (p *peer) receive(b []byte) {
 	}
 }
 
-// take acts on a frame, or returns the subscriber that is to. mu is held.
+// take handles a frame. For a notice it returns the subscriber instead, to be called without the lock. mu is held.
 func (p *peer) take(f frame) (subscriber func(int, []byte)) {
 	m := p.mesh
 	switch f.kind {
@@ -155,7 +157,8 @@ func (p *peer) take(f frame) (subscriber func(int, []byte)) {
 	return subscriber
 }
 
-// Ended gets io.EOF from a member that leaves, before any of its lanes closes.
+// Ended is called by the engine when a lane ends. A member that leaves on purpose
+// causes a call with io.EOF before any of its lanes closes. Any other error means that it has failed.
 func (p *peer) Ended(_ *session.Conn, err error) {
 	m := p.mesh
 	m.mu.Lock()
@@ -169,16 +172,16 @@ func (p *peer) Ended(_ *session.Conn, err error) {
 	}
 }
 
-// fail records a member's failure, passes it on, and cuts the member off. mu is held.
+// fail records that a member has failed, reports that to the other members, and closes the member's lanes. mu is held.
 func (m *Mesh) fail(p *peer, cause error) {
 	if p.err != nil || m.closed {
 		return
 	}
-	// A lane that this member has ended is not the fault of the one at its other end.
+	// If a canceled call or a lost device has ended the lane, this member is at fault, and not the peer.
 	if p != m.self && (errors.Is(cause, session.ErrInterrupted) || errors.Is(cause, uverbs.ErrDeviceLost)) {
 		m.fail(m.self, cause)
 	}
-	// The member is told too. If it is alive, it then blames nobody for the lanes that close.
+	// The failed member gets the report too. If it is alive, it then does not blame the others when its lanes close.
 	if m.self.err == nil && p.incarnation != 0 {
 		m.report(p)
 	}
@@ -188,7 +191,7 @@ func (m *Mesh) fail(p *peer, cause error) {
 		m.counters.failedMembers.Add(1)
 	}
 	m.announce()
-	m.workers.Go(func() { m.part(p) })
+	m.workers.Go(func() { m.disconnect(p) })
 }
 
 func (m *Mesh) report(failed *peer) {
@@ -199,7 +202,7 @@ func (m *Mesh) report(failed *peer) {
 	}
 }
 
-// takeReport acts on another member's word that one has failed, or with incarnation 0 that it never came.
+// takeReport handles a report that the member of a rank has failed. Incarnation 0 means that the member never joined.
 func (m *Mesh) takeReport(reporter *peer, rank int, incarnation uint64) {
 	switch p := m.peers[rank]; {
 	case p == nil || p.incarnation != incarnation && (p.incarnation != 0 || m.roster == 0):
@@ -213,8 +216,8 @@ func (m *Mesh) takeReport(reporter *peer, rank int, incarnation uint64) {
 	}
 }
 
-// part delivers what is queued for a member, says that this one leaves, and closes the lanes.
-func (m *Mesh) part(p *peer) {
+// disconnect delivers the frames that are queued for a member, tells it that this one leaves, and closes the lanes.
+func (m *Mesh) disconnect(p *peer) {
 	m.mu.Lock()
 	patience := partingTime
 	if p.failed() {
@@ -225,7 +228,7 @@ func (m *Mesh) part(p *peer) {
 	lanes := slices.Clone(p.lanes)
 	m.mu.Unlock()
 
-	// A member that cannot be told has failed, or will take this one to have.
+	// Shutdown's error needs no handling: either the member has failed, or it will take this one for failed.
 	if lanes[0] != nil {
 		_ = lanes[0].Shutdown(ctx)
 	}

@@ -12,22 +12,22 @@ import (
 	"github.com/pureverbs/pureverbs/internal/fault"
 )
 
-// A Team is some members as they are now, and a channel of their own. Members that
-// make a team from the same name and ranks are in the same one. A member that is
-// removed and added again does not come back to it.
+// A Team is a set of members with a channel of their own. Members that make a team from the same name and ranks
+// are in the same team. A team is tied to its members' incarnations, so a rank that is removed and added again is not in it.
+// A founded team comes from Found. In it each member receives on a channel that it has picked itself.
 type Team struct {
 	mesh    *Mesh
 	peers   []*peer   // by ascending rank
 	self    int       // this member's index in peers
 	channel Channel   // on which this member receives
-	theirs  []Channel // those of the peers, if the team was founded
+	theirs  []Channel // on which each of the peers receives, in a founded team
 
 	// The mesh's lock guards these.
 	waitsEnded error
 	own        collective // the state of a call that is the first on its channel
 }
 
-// Team returns the team of a name and some ranks, in any order, or of all members for nil. It sends nothing.
+// Team returns the team with a name and the given ranks, in any order. nil stands for all members. The call sends nothing.
 func (m *Mesh) Team(name string, ranks []int) (*Team, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -58,8 +58,8 @@ func (m *Mesh) team(name string, ranks []int) (*Team, error) {
 	return t, nil
 }
 
-// Sub returns a team of the same members, with a channel that a name and numbers set apart.
-// It reaches nobody if t was founded.
+// Sub returns a team of the same members on another channel, which follows from t's, a name and numbers.
+// It does not work for a founded team, whose members have different channels.
 func (t *Team) Sub(name string, numbers ...uint64) *Team {
 	return &Team{mesh: t.mesh, peers: t.peers, self: t.self, channel: Channel(digest(name, append([]uint64{uint64(t.channel)}, numbers...)...))}
 }
@@ -82,8 +82,8 @@ func (t *Team) peer(rank int) *peer { return t.peers[t.index(rank)] }
 // Lane returns a lane to a member. Here and below, the rank must be one of the team's.
 func (t *Team) Lane(rank, lane int) *session.Conn { return t.peer(rank).lanes[lane] }
 
-// Err returns an ErrClosed, or the *MemberError of the first of the team to fail or
-// be removed, or nil. A member that has left does not count: see Gone.
+// Err returns the *MemberError of the team's first member that has failed or been removed,
+// or ErrClosed once the mesh is closed, or nil. A member that has left is no error here: see Gone.
 func (t *Team) Err() error {
 	t.mesh.mu.Lock()
 	defer t.mesh.mu.Unlock()
@@ -115,8 +115,8 @@ func (t *Team) Gone(rank int) error {
 	return t.peer(rank).err
 }
 
-// Blame returns what to report for an error of a request on a lane to rank. If the lane has
-// ended, that is a *MemberError or an ErrClosed; else it is err. Completers may call it.
+// Blame returns the error to report for a request that failed on a lane to rank. If the lane has ended, that
+// is a *MemberError or ErrClosed, and otherwise err itself. The engine's completers may call it.
 func (t *Team) Blame(rank int, err error) error {
 	p := t.peer(rank)
 	if err == nil || !slices.ContainsFunc(p.lanes, func(lane *session.Conn) bool { return lane.Err() != nil }) {
@@ -125,14 +125,14 @@ func (t *Team) Blame(rank int, err error) error {
 	m := t.mesh
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.fail(p, err) // Completers hear before the lane's Handler
+	m.fail(p, err) // the engine calls completers before the lane's Ended
 	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
 	return cmp.Or(t.err(), p.err)
 }
 
-// Expel fails a member for all the others.
+// Expel declares a member failed, at this member and at all the others, and returns the error to report.
 func (t *Team) Expel(rank int, cause error) error {
 	t.mesh.mu.Lock()
 	defer t.mesh.mu.Unlock()
@@ -140,10 +140,10 @@ func (t *Team) Expel(rank int, cause error) error {
 	return cmp.Or(t.peer(rank).err, errClosed)
 }
 
-// Sound waits until a member has answered, which brings in all that it had said
-// before, or has gone. It tells why some other connection to the member has ended.
+// Sound pings a member, and waits until it has answered, failed or left. Everything that the member sent earlier has
+// then arrived. Callers use it to learn why another connection to the member has ended.
 func (t *Team) Sound(rank int) {
-	// A member that is stopped never answers, and a dead one fails its lane within this time.
+	// A stopped process never answers, so the wait needs a limit. The lane to a dead one fails within this limit.
 	ctx, cancel := context.WithTimeout(background, t.Lane(rank, 0).RetryTime()+time.Second)
 	defer cancel()
 	m, p := t.mesh, t.peer(rank)
@@ -159,7 +159,7 @@ func (t *Team) Sound(rank int) {
 // Send queues at most MaxMail bytes for a member's Receive. It never waits.
 func (t *Team) Send(rank int, payload []byte) { t.send(rank, frameMail, payload) }
 
-// Promise is Send for a call that is about to return nil: closing the mesh reports it if it never arrives.
+// Promise is Send for the last message of a call that is about to succeed. If the message never arrives, Mesh.Close reports that.
 func (t *Team) Promise(rank int, payload []byte) {
 	t.mesh.mu.Lock()
 	defer t.mesh.mu.Unlock()
@@ -177,7 +177,7 @@ func (t *Team) send(rank int, kind frameKind, payload []byte) {
 	t.sendTo(t.index(rank), kind, payload)
 }
 
-// sendTo takes an index of peers. mu is held.
+// sendTo sends to the member at index i of t.peers. mu is held.
 func (t *Team) sendTo(i int, kind frameKind, payload []byte) {
 	channel := t.channel
 	if t.theirs != nil {
@@ -186,7 +186,7 @@ func (t *Team) sendTo(i int, kind frameKind, payload []byte) {
 	t.peers[i].send(kind, channel, payload)
 }
 
-// Receive returns a member's next message. Cancelling it loses nothing.
+// Receive returns a member's next mail. If ctx ends first, no mail is lost.
 func (t *Team) Receive(ctx context.Context, rank int) ([]byte, error) {
 	t.mesh.mu.Lock()
 	defer t.mesh.mu.Unlock()
@@ -209,7 +209,7 @@ func (t *Team) awaitMail(ctx context.Context, p *peer) error {
 	return nil
 }
 
-// obstacle returns why no mail can be awaited from p, or nil. mu is held.
+// obstacle returns the reason why a wait for mail from p is pointless, or nil. mu is held.
 func (t *Team) obstacle(p *peer) error {
 	if t.waitsEnded != nil {
 		return t.waitsEnded
@@ -220,7 +220,7 @@ func (t *Team) obstacle(p *peer) error {
 	return p.err
 }
 
-// EndWaits has this Team's present and future waits for mail return err.
+// EndWaits makes the waits for mail on this Team value return err, now and from now on.
 func (t *Team) EndWaits(err error) {
 	t.mesh.mu.Lock()
 	defer t.mesh.mu.Unlock()
@@ -228,8 +228,8 @@ func (t *Team) EndWaits(err error) {
 	t.mesh.changed.Broadcast()
 }
 
-// Subscribe has take called with each notice, as a Handler of the engine is. The payload
-// is valid during the call. A team that was founded first gets those that have come already.
+// Subscribe registers take for the team's notices. Like a Handler of the engine, take must not block, and its payload
+// is valid only during the call. On a founded team, take first gets the notices that have arrived already.
 func (t *Team) Subscribe(take func(rank int, payload []byte)) {
 	m := t.mesh
 	m.mu.Lock()
@@ -251,8 +251,8 @@ func (t *Team) Subscribe(take func(rank int, payload []byte)) {
 	}
 }
 
-// Release forgets the team's subscriber, its unread mail and the state of its collectives.
-// A team that was founded also drops all that comes later.
+// Release drops the team's subscriber, its unread mail and the state of its collective calls.
+// A founded team also drops whatever arrives later.
 func (t *Team) Release() {
 	t.mesh.mu.Lock()
 	defer t.mesh.mu.Unlock()

@@ -14,9 +14,9 @@ const (
 
 	// MaxRank is the highest rank.
 	MaxRank = math.MaxInt32
-	// MaxNotice is the most that one frame carries, and so the limit of Notify.
+	// MaxNotice is the most bytes that one frame carries, and so the limit of Notify.
 	MaxNotice = session.MaxInline - frameHeaderSize
-	// MaxMail is the limit of Send and Gather.
+	// MaxMail is the most bytes of one message for Send or Gather.
 	MaxMail = 4096
 
 	frameHeaderSize = 10
@@ -25,16 +25,16 @@ const (
 	channelSize     = 8
 )
 
-// A Channel keeps one conversation's messages apart from the others. An odd one is a digest, and
-// the same for all members. An even one was picked by the member who receives on it.
+// A Channel keeps one conversation's messages apart from the others. An odd channel is a digest, which all
+// members compute alike. An even channel is a member's own: that member has picked it, and receives on it.
 type Channel uint64
 
 func (c Channel) isOwn() bool { return c&1 == 0 }
 
-// earlyNotices names the mailbox in which an own channel's notices wait for their subscriber.
+// earlyNotices returns the mailbox in which the notices of an own channel wait until it has a subscriber.
 func (c Channel) earlyNotices() Channel { return c + 1 }
 
-// digest is the start of a hash of a name and some numbers, and never 0.
+// digest returns the first 8 bytes of a hash of a name and some numbers. The result is odd, and so never 0.
 func digest(name string, numbers ...uint64) uint64 {
 	b := append(binary.BigEndian.AppendUint64(nil, uint64(len(name))), name...)
 	for _, n := range numbers {
@@ -49,7 +49,7 @@ type frameKind byte
 const (
 	framePart     frameKind = 1 + iota // the start or the middle of mail
 	frameMail                          // the end of a message that waits for a call
-	frameWithdraw                      // takes back unread mail that starts with the payload, or else is an answer
+	frameWithdraw                      // drops unread mail that starts with the payload; if there is none, it counts as frameAnswer
 	frameNotice                        // for a subscriber, and dropped if there is none
 	frameFailure                       // a rank, with its incarnation in place of the channel
 	framePing                          // with a number in place of the channel
@@ -110,7 +110,7 @@ type greeting struct {
 	from, to    int
 	lane, lanes int
 	incarnation uint64
-	roster      uint64 // 0 from a member that has joined already
+	roster      uint64 // a digest of the ranks, or 0 from a member that has joined already
 }
 
 func (g greeting) bytes() []byte {
