@@ -76,6 +76,8 @@ func (c column) format(value float64) string {
 		return against(value, c.goal)
 	case value >= 100:
 		return grouped(value)
+	case value < 10:
+		return fmt.Sprintf("%.2f", value)
 	}
 	return fmt.Sprintf("%.3g", value)
 }
