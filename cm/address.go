@@ -13,7 +13,7 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// sockAddr turns the zone into an interface's index.
+// sockAddr returns the kernel's form of an address, in which the zone is an interface's index.
 func sockAddr(system kernel.System, addr netip.Addr, port uint16) (kernel.SockAddr, error) {
 	a := kernel.SockAddr{Addr: addr.WithZone("").Unmap(), Port: port}
 	switch zone := addr.Zone(); {
@@ -44,8 +44,8 @@ func addrPort(system kernel.System, a kernel.SockAddr) netip.AddrPort {
 	return netip.AddrPortFrom(addr, a.Port)
 }
 
-// scopeOf returns the interface that has the local address of route, or 0. The
-// kernel does not say for a request that it received.
+// scopeOf returns the index of the interface that has the local address of route, or 0. The kernel does not give
+// that index with a request that it has received.
 func scopeOf(system kernel.System, device kernel.Device, route kernel.CMRoute) int {
 	entries, _ := system.GIDs(device, route.Port) // a device that has just gone has none
 	for _, entry := range entries {

@@ -14,7 +14,8 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A channel is the descriptor and the goroutine that all users of a system share.
+// A channel is an open descriptor of the connection manager, with the goroutine that reads its events. All Conns
+// and Listeners of a system share one.
 type channel struct {
 	system kernel.System
 	file   kernel.CMFile
@@ -26,7 +27,7 @@ type channel struct {
 	devices sync.Map // of kernel.DeviceKey to kernel.Device
 }
 
-// A user is a Conn or a Listener. The channel's goroutine calls it, so it must not wait for anybody.
+// A user is a Conn or a Listener. The channel's goroutine calls its methods, so they must never block.
 type user interface {
 	handle(*channel, *abi.UCMEventResp)
 	abort(cause error)
@@ -38,7 +39,8 @@ var registry = struct {
 	channels map[kernel.System]*channel
 }{channels: map[kernel.System]*channel{}}
 
-// A seat is a user's identifier and its place on a channel. The user's lock guards it.
+// A seat is one of the kernel's identifiers (an rdma_cm_id), with the entry in its channel that routes the
+// identifier's events to a user. That user's lock guards the seat.
 type seat struct {
 	channel *channel
 	uid     uint64

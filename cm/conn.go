@@ -16,7 +16,7 @@ import (
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A phase is how far a Conn has come. It keeps its last one when it ends.
+// A phase says how far the setup of a Conn has come. A Conn that has ended keeps its last phase.
 type phase uint8
 
 const (
@@ -52,7 +52,7 @@ type Conn struct {
 	answered bool
 }
 
-// An offer is what the peer's request or answer says, from this side's point of view.
+// An offer holds the settings in the peer's request or answer, named from this side's point of view.
 type offer struct {
 	data                     []byte
 	readsIssued, readsServed int
@@ -289,7 +289,7 @@ func (c *Conn) advance() {
 	}
 }
 
-// await waits for the next step of the setup. hint says what to check if ctx runs out first.
+// await waits for the next step of the setup. If ctx ends first, its error includes hint, which says what to check.
 func (c *Conn) await(ctx context.Context, hint string) error {
 	select {
 	case <-c.step:
@@ -312,7 +312,8 @@ func (c *Conn) await(ctx context.Context, hint string) error {
 	return c.cause
 }
 
-// command runs commands under the lock, unless the connection has ended and its number may be another's.
+// command runs kernel commands under the lock. It refuses once the connection has ended, because the kernel may
+// have given the identifier's number to another.
 func (c *Conn) command(run func(kernel.CMID) error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()

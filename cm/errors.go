@@ -65,7 +65,8 @@ func privateData(event *abi.UCMEventResp) []byte {
 	return bytes.Clone(param.PrivateData[:param.PrivateDataLen])
 }
 
-// rejection explains why a request of ours was turned down. A listener that takes its answer back cannot give a reason.
+// rejection explains why the peer turned down our request. answered says that the listener had accepted first; one
+// that takes its answer back cannot give a reason.
 func rejection(event *abi.UCMEventResp, answered bool) error {
 	switch event.Status {
 	case kernel.RejectByProgram:
@@ -102,7 +103,8 @@ func failure(event *abi.UCMEventResp) error {
 	return nil
 }
 
-// withOrigin adds where packets for peer start to an error which says that none came back. source may be unset.
+// withOrigin adds the local address and interface to an error which says that peer did not answer. source may be
+// unset.
 func withOrigin(err error, system kernel.System, source, peer kernel.SockAddr) error {
 	silences := []error{context.DeadlineExceeded, syscall.ETIMEDOUT, syscall.EHOSTUNREACH, syscall.ENODATA}
 	if !slices.ContainsFunc(silences, func(silence error) bool { return errors.Is(err, silence) }) {

@@ -26,7 +26,8 @@ func (l *Listener) start(system kernel.System, local kernel.SockAddr) error {
 	return err
 }
 
-// listenAroundIWARP stands in for a wildcard, which would take the TCP port of every iWARP device, by each address that the other devices have now.
+// listenAroundIWARP listens on each address that the devices other than iWARP ones have now. It stands in for a
+// wildcard address, which would take the TCP port on every iWARP device.
 func (l *Listener) listenAroundIWARP(system kernel.System, wildcard kernel.SockAddr) error {
 	host, err := survey(system, l.device)
 	if err != nil {

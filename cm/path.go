@@ -67,7 +67,7 @@ func (s *setup) choosePriority(ctx context.Context) error {
 	return nil
 }
 
-// level returns the service level of the connection, for which the kernel suggests another.
+// level returns the service level that the connection is to have, given the one that the kernel suggests.
 func (s *setup) level(suggested uint8) uint8 {
 	if s.classed {
 		return s.params.QP.Path.ServiceLevel
@@ -99,7 +99,8 @@ func (s *setup) wantedPath() abi.PathRec {
 	return path
 }
 
-// reroute starts over with a new identifier, because the kernel lets none change its path or ask twice.
+// reroute starts over with a new identifier, because the kernel lets no identifier change its path or send a second
+// request.
 func (s *setup) reroute(ctx context.Context, path abi.PathRec) error {
 	if err := s.command(func(kernel.CMID) error { return s.seat.renew(s.Conn) }); err != nil {
 		return err

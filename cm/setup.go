@@ -124,7 +124,8 @@ func (s *setup) connect(ctx context.Context) error {
 	})
 }
 
-// request asks for a connection over path. It returns 0 if that is granted, or else the code of a smaller MTU to try.
+// request asks for a connection over path. It returns 0 if the listener grants it, or else the code of a smaller
+// MTU to try.
 func (s *setup) request(ctx context.Context, path abi.PathRec) (mtu uint32, err error) {
 	if path != s.route.Path {
 		err = s.reroute(ctx, path)
@@ -169,8 +170,8 @@ func (s *setup) accept(ctx context.Context) error {
 	return s.await(ctx, "the peer did not confirm; check that its program is running")
 }
 
-// exchange runs commands that the kernel refuses once the peer has withdrawn. The
-// event that says so is still to come, or, for a request not yet accepted, never comes.
+// exchange runs commands that the kernel refuses once the peer has withdrawn, and reports such a refusal as the
+// peer's. The event that says so comes only later, and never for a request that is not yet accepted.
 func (s *setup) exchange(run func(kernel.CMID) error) error {
 	return s.command(func(id kernel.CMID) error {
 		if err := run(id); !errors.Is(err, syscall.EINVAL) {
@@ -180,7 +181,8 @@ func (s *setup) exchange(run func(kernel.CMID) error) error {
 	})
 }
 
-// handOver sends this side's last message, after which the end of the Conn fails the queue pair.
+// handOver sends this side's last message. From then on the Conn answers for the queue pair, and fails it when the
+// connection ends.
 func (s *setup) handOver(send func(kernel.CMID) error) error {
 	return s.exchange(func(id kernel.CMID) error {
 		err := send(id)
@@ -208,8 +210,9 @@ func (s *setup) place() error {
 	return s.qp.Init(placed)
 }
 
-// bringUp takes the path and the sequence numbers from the kernel, and the timers from
-// Params, or else at least the kernel's. It returns the peer's offer, cut down to this side's limits.
+// bringUp connects the queue pair. It takes the path and the sequence numbers from the kernel. It takes the timers
+// from Params, and where those are not set, uses none shorter than the kernel's. It returns the peer's offer, cut
+// down to this side's limits.
 func (s *setup) bringUp() (agreed offer, err error) {
 	var receive, send abi.QPAttr
 	err = s.exchange(func(id kernel.CMID) (err error) {

@@ -53,7 +53,7 @@ type CQ struct {
 	backlog []work.Completion
 	served  int
 	armed   arming
-	closing bool // the queue was sound when Close killed it, so its ring can still be read
+	closing bool // whether Close found the queue working, so that its ring can still be read
 	config  CQConfig
 	queue   provider.CQ
 
@@ -61,14 +61,14 @@ type CQ struct {
 	handle   uint64
 	notifier notifier
 	reader   sync.WaitGroup
-	// outlivedSharer is set once a queue pair that received here through an SRQ has been closed.
+	// outlivedSharer is set once a queue pair has been closed whose receives came from an SRQ and completed here.
 	outlivedSharer atomic.Bool
 	takeEvent      atomic.Pointer[func()] // see bridge.Hooks.OnEvent
 
 	mu         sync.Mutex
 	watchers   []chan struct{}
 	spareWakes []chan struct{}
-	reading    bool // whether the reader was started, or must not be
+	reading    bool // whether the goroutine that reads events has been started, or must no longer be
 }
 
 // NewCQ creates a completion queue.
@@ -132,8 +132,8 @@ func (q *CQ) stop() {
 	q.killLocked(ErrClosed)
 }
 
-// discard empties the ring of a queue that is being closed. Nobody will poll it
-// again, and a shared receive queue gets its room back only through a poll.
+// discard empties the ring of a queue that is being closed. Nobody will poll that ring again, and an SRQ gets its
+// slots back only when their completions are taken from it.
 func (q *CQ) discard() {
 	q.gate.lock.Lock()
 	defer q.gate.lock.Unlock()

@@ -9,9 +9,10 @@ import (
 	"github.com/pureverbs/pureverbs/internal/provider"
 )
 
-// A notifier tells a CQ's reader of completions: one event for each time that it is armed.
+// A notifier tells a CQ's event reader of completions. It gives one event each time that it is armed.
 type notifier interface {
-	// arm asks for an event, and acknowledge follows one. Both hold the CQ's lock, while it is not dead.
+	// arm asks for an event, and acknowledge is called after each event. The caller of either holds the CQ's lock,
+	// and has checked that the CQ is not dead.
 	arm(solicitedOnly bool) error
 	acknowledge()
 	// await blocks until the event, or until Close.
@@ -19,7 +20,7 @@ type notifier interface {
 	io.Closer
 }
 
-// openNotifier returns the descriptor for CQSpec.Channel.
+// openNotifier sets q.notifier, and returns the descriptor for CQSpec.Channel.
 func (q *CQ) openNotifier() (int, error) {
 	d := q.node.device
 	if d.caps.NoInterrupts {
@@ -35,7 +36,8 @@ func (q *CQ) openNotifier() (int, error) {
 	return fd, err
 }
 
-// interrupts come through a completion channel, on which the reader parks in the netpoller.
+// interrupts is the notifier of a device that raises them. They come through a completion channel, on which the
+// reader parks in Go's netpoller.
 type interrupts struct {
 	io.ReadCloser
 	cq    *CQ
@@ -50,8 +52,9 @@ func (n *interrupts) await() error {
 	return err
 }
 
-// pacedPolling stands in for interrupts. While it is armed, the reader looks at the ring after
-// pauses that double, so a completion is late by about as long as it was waited for, up to a limit.
+// pacedPolling is the notifier of a device without interrupts. While it is armed, the reader looks at the ring
+// after pauses that double up to a limit. A completion is therefore noticed about as late as it has been waited
+// for.
 type pacedPolling struct {
 	cq            *CQ
 	armed, closed chan struct{}
@@ -86,7 +89,8 @@ func (n *pacedPolling) await() error {
 		case <-n.closed:
 			return ErrClosed
 		}
-		// Whoever arms is a watcher, and arms again after an event. So one for nobody ends the polling.
+		// An event without a watcher ends the polling. That loses nothing, because every watcher arms again after
+		// an event.
 		if !n.cq.watched() || n.cq.hasNews() {
 			return nil
 		}

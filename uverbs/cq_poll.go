@@ -37,7 +37,7 @@ func pollFailed(n int, err error, q *CQ) (int, error) {
 	return 0, q.node.wrap("poll", err)
 }
 
-// A backlogPoller is the detour of a CQ's gate.
+// A backlogPoller serves Poll while the CQ's gate is shut: it returns the backlog, or the error of a dead queue.
 type backlogPoller struct{ cq *CQ }
 
 func (p backlogPoller) Poll(dst []work.Completion) (int, error) {
@@ -63,8 +63,8 @@ func (q *CQ) routePolls() {
 
 const allCompletions = math.MaxInt
 
-// stashLocked moves up to limit completions from the ring to the backlog. It stops
-// after a ringful, which is all that was there when it began.
+// stashLocked moves up to limit completions from the ring to the backlog. It stops after as many as the ring holds,
+// which covers all that were there when it began.
 func (q *CQ) stashLocked(limit int) error {
 	const step = 64
 	g := &q.gate

@@ -68,8 +68,8 @@ func WaitAny(ctx context.Context, cqs ...*CQ) (int, error) {
 	return found, err
 }
 
-// takeWake returns an empty channel for a waiter. The spares are the queue's and
-// not a global pool's, because a channel must stay within its synctest bubble.
+// takeWake returns an empty channel on which a waiter can be woken. Each queue keeps its own spare channels,
+// because a global pool would carry them out of their synctest bubble.
 func (q *CQ) takeWake() chan struct{} {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -92,7 +92,7 @@ func (q *CQ) returnWake(wake chan struct{}) {
 	q.spareWakes = append(q.spareWakes, wake)
 }
 
-// await calls check until it returns true or an error, which it must for a dead queue.
+// await calls check until that returns true or an error. check must return an error once a queue is dead.
 func await(ctx context.Context, cqs []*CQ, mode arming, check func() (bool, error)) error {
 	if mode == armedForAll {
 		if done, err := spinFor(ctx, cqs[0].config.Spin, check); done || err != nil {
@@ -200,8 +200,8 @@ func (q *CQ) wakeWatchers() {
 	}
 }
 
-// readEvents parks on behalf of all watchers. They wait on a
-// channel, which lets them watch a context and other queues without allocating.
+// readEvents waits for the queue's events on behalf of all watchers. Each watcher waits on a channel instead, which
+// lets it also watch a context and other queues without allocating.
 func (q *CQ) readEvents() {
 	for {
 		if err := q.notifier.await(); err != nil {

@@ -64,9 +64,9 @@ const (
 	protocolUDP     = 17
 )
 
-// readHeader reads an IPv6 or InfiniBand header, or an IPv4 one from the second half.
-// Before the latter, devices may leave whatever was in the buffer, so where both
-// readings fit, the IPv4 protocol and checksum decide.
+// readHeader parses the 40 bytes ahead of a payload. They hold an IPv6 or InfiniBand header, or else an IPv4 header
+// in their second half. Ahead of an IPv4 header, a device may leave whatever was in the buffer. So if the bytes
+// could be either kind, the IPv4 protocol number and checksum decide.
 func (d *Datagram) readHeader(header [DatagramHeaderSize]byte) {
 	d.Path.Global = true
 	ipv4 := header[DatagramHeaderSize-ipv4HeaderSize:]
@@ -119,9 +119,9 @@ func (q *QP) Reply(to Datagram, req work.Send) error {
 	return nil
 }
 
-// A replyCache holds address handles in the order of their last posted request.
-// It has more of them than the send queue has places, so the oldest is not in use,
-// unless its request was overtaken by hundreds. That one then fails.
+// A replyCache holds address handles in the order of their last posted request. It holds more handles than the send
+// queue has slots, so the oldest handle is not in use when it is evicted. The exception is an SRD request that
+// hundreds of others have overtaken, which then fails.
 type replyCache struct {
 	entries map[replyKey]*list.Element
 	recent  list.List

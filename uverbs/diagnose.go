@@ -35,7 +35,7 @@ func DiagnoseHost(ctx context.Context, host string) Report {
 	report := diagnose(ctx, kernel.Host(), kernel.HostSetup(), target.Addrs...)
 	if err != nil {
 		report.Usable = nil
-		scribe{report: &report}.fail(checkName, err.Error(), "check the spelling, add the name to /etc/hosts or the DNS, or give an IP address")
+		reporter{report: &report}.fail(checkName, err.Error(), "check the spelling, add the name to /etc/hosts or the DNS, or give an IP address")
 	}
 	return report
 }
@@ -48,7 +48,7 @@ const (
 
 // A diagnosis is one run of Diagnose.
 type diagnosis struct {
-	scribe
+	reporter
 	system  kernel.System
 	devices []kernel.Device
 	usable  []kernel.Device // those among which programs choose: they have a provider, a node and an active port
@@ -58,7 +58,7 @@ type diagnosis struct {
 
 func diagnose(ctx context.Context, system kernel.System, setup kernel.Setup, peers ...netip.Addr) Report {
 	var report Report
-	d := diagnosis{scribe: scribe{report: &report}, system: system, hasCM: setup.CM == nil}
+	d := diagnosis{reporter: reporter{report: &report}, system: system, hasCM: setup.CM == nil}
 	if !d.survey(setup) {
 		return report
 	}

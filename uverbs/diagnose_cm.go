@@ -15,12 +15,12 @@ func (d diagnosis) describeSource(s routing.Source) string {
 	return fmt.Sprintf("%v on %s", s.Addr, d.netdevName(s.Ifindex))
 }
 
-// examineConnections reports whether the connection manager does what the way to the peer needs of it.
+// examineConnections tries the connection manager, and reports false if a dial of the peer needs it and would fail.
 func (p *portDiagnosis) examineConnections(ctx context.Context, probe *probe) bool {
 	if !p.hasCM {
 		return true
 	}
-	// Hosts that meet over TCP do without it.
+	// Hosts that meet over TCP need no connection manager, so for them its faults are only warnings.
 	complain, needed := p.fail, p.way.kind != wayTCP
 	if !needed {
 		complain = p.warn

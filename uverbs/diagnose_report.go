@@ -106,21 +106,21 @@ const (
 	checkPeer        = "peer"
 )
 
-// A scribe adds findings about one subject to a report.
-type scribe struct {
+// A reporter adds findings about one subject to a report.
+type reporter struct {
 	report *Report
 	device string
 	port   int
 }
 
-// add leaves out a repetition, as where two addresses of the peer lead through one port.
-func (s scribe) add(severity Severity, check, detail, remedy string) {
+// add appends a finding unless the report has it already, as when two addresses of the peer lead through one port.
+func (s reporter) add(severity Severity, check, detail, remedy string) {
 	finding := Finding{Check: check, Device: s.device, Port: s.port, Severity: severity, Detail: detail, Remedy: remedy}
 	if !slices.Contains(s.report.Findings, finding) {
 		s.report.Findings = append(s.report.Findings, finding)
 	}
 }
 
-func (s scribe) pass(check, detail string)         { s.add(SeverityOK, check, detail, "") }
-func (s scribe) warn(check, detail, remedy string) { s.add(SeverityWarning, check, detail, remedy) }
-func (s scribe) fail(check, detail, remedy string) { s.add(SeverityFailure, check, detail, remedy) }
+func (s reporter) pass(check, detail string)         { s.add(SeverityOK, check, detail, "") }
+func (s reporter) warn(check, detail, remedy string) { s.add(SeverityWarning, check, detail, remedy) }
+func (s reporter) fail(check, detail, remedy string) { s.add(SeverityFailure, check, detail, remedy) }

@@ -15,10 +15,10 @@ import (
 type wayKind uint8
 
 const (
-	wayNoPeer  wayKind = iota // or the peer is this host
-	wayRDMA                   // through one port, by the connection manager
+	wayNoPeer  wayKind = iota // no peer was given, or the peer is this host
+	wayRDMA                   // the connection manager reaches it through one port
 	wayTCP                    // the hosts meet over TCP, and may then use any port
-	wayBlocked                // every device is still examined, since one may show why
+	wayBlocked                // no route leads there; every device is still examined, since one may show why
 )
 
 // A peerWay is how a dial gets to one address of the peer.
@@ -26,7 +26,8 @@ type peerWay struct {
 	kind wayKind
 	peer netip.Addr
 	from routing.Address // for wayRDMA
-	// givenUp is set if only a default route leads to the peer, and no RDMA device answers there. A dial then tries TCP.
+	// givenUp is set if only a default route leads to the peer, and no RDMA device answers there. A dial then gives
+	// up on the connection manager, and tries TCP.
 	givenUp bool
 }
 

@@ -95,7 +95,7 @@ func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool 
 	return false
 }
 
-// link describes an interface. Where netlink is forbidden, it knows nothing.
+// link describes an interface. Where netlink is forbidden, it returns the zero Link.
 func (d diagnosis) link(ifindex int) kernel.Link {
 	links, _ := d.system.Links()
 	if i := slices.IndexFunc(links, func(l kernel.Link) bool { return l.Index == ifindex }); i >= 0 {
@@ -117,7 +117,7 @@ func (p *portDiagnosis) untriedInVRF(source routing.Source) bool {
 	return untried
 }
 
-// softwareRemedy is for an interface on which a software device does not hear itself.
+// softwareRemedy returns the remedy for a software device that does not receive its own packets on an interface.
 func (p *portDiagnosis) softwareRemedy(ifindex int) string {
 	const namespace = "Soft-RoCE routes in the host's initial network namespace"
 	switch {
@@ -129,7 +129,8 @@ func (p *portDiagnosis) softwareRemedy(ifindex int) string {
 	return namespace + ", so add the device on an interface that is there; if it is, " + remedyKernelLog
 }
 
-// transfer passes a pattern through the parts of a region, each step by another of the device's operations, and says which those were.
+// transfer copies a pattern from each part of a region to the next, with another of the device's operations for
+// each step. It returns those operations in words.
 func (p *probe) transfer(ctx context.Context) (did string, err error) {
 	if err := ctx.Err(); err != nil {
 		return "", err
@@ -206,7 +207,8 @@ func (p *probe) move(ctx context.Context, req work.Send, region *MR, offset int)
 const remedySecurityGroup = "put the EFAs of all hosts in one security group that allows all traffic to and from the group itself: " +
 	"it needs an inbound and an outbound rule of the type All traffic, each of which names the group's own ID"
 
-// noteUnordered tells what a working EFA cannot do, and what no check on one host can show.
+// noteUnordered warns of what a working EFA cannot do, and of the security group, which no check on one host can
+// see.
 func (p *portDiagnosis) noteUnordered() {
 	remedy := "use package transfer, or SRD queue pairs of package uverbs"
 	if !p.dev.features.Reads {

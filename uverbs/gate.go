@@ -20,10 +20,11 @@ type (
 	}
 )
 
-// A gate is the way from the data path to one ring of a provider's queue. The ring
-// is freed only after kill, so Close cannot race with a post or a poll.
+// A gate is the way from a post or a poll to one ring of a provider's queue. The ring is freed only after the gate
+// has been killed, so Close cannot race with a post or a poll.
 //
-// While the gate is shut it leads to a detour, so that the data path has nothing to test.
+// While the gate is shut, its queue field points at a stand-in, the detour, which returns the right error or serves
+// a backlog. The data path therefore has no state to test.
 type gate[Queue any] struct {
 	lock   spin.Biased
 	queue  Queue
@@ -44,7 +45,8 @@ func (g *gate[Queue]) open(queue Queue) {
 // shut sends callers to the detour. The lock is held.
 func (g *gate[Queue]) shut() { g.queue = g.detour }
 
-// A refusal is the detour for posts. It points at its gate's dead, and has the error for a gate that may yet open.
+// A refusal is the detour for posts. It returns the error with which its gate was killed, or reason if the gate may
+// yet open.
 type refusal struct {
 	dead   *error
 	reason error
@@ -63,7 +65,8 @@ func (g *gate[Queue]) set(queue Queue, open bool) {
 	}
 }
 
-// killLocked shuts the gate for good. The first reason stands, until the object is closed.
+// killLocked shuts the gate for good. The gate keeps the first reason, until closing the object replaces it with
+// ErrClosed.
 func (g *gate[Queue]) killLocked(reason error) {
 	g.shut()
 	if g.dead == nil || reason == ErrClosed { // only Close passes this very value

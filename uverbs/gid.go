@@ -68,7 +68,7 @@ func (d *Device) GIDs(port int) (gids []GID, err error) {
 	return gids, err
 }
 
-// gids leaves Netdev empty, since each name costs a request to the kernel.
+// gids returns the port's table. It leaves Netdev empty, since each name costs a request to the kernel.
 func (d *Device) gids(port int) ([]GID, error) {
 	entries, err := d.kernel.QueryGIDs(port)
 	if err != nil {
@@ -81,7 +81,7 @@ func (d *Device) gids(port int) ([]GID, error) {
 	return gids, nil
 }
 
-// nameNetdevs leaves Netdev empty for an interface of another network namespace.
+// nameNetdevs fills in Netdev, except for an interface of another network namespace.
 func (d *Device) nameNetdevs(gids []GID) {
 	names, here := map[int]string{}, d.namespaceTest()
 	for i, gid := range gids {
@@ -96,8 +96,9 @@ func (d *Device) nameNetdevs(gids []GID) {
 	}
 }
 
-// namespaceTest returns a function that tells whether a GID's interface is in this network namespace, since
-// interface numbers repeat in others. A port's own interface is listed only if it is here; any other must have the address.
+// namespaceTest returns a function that tells whether a GID's interface is in this network namespace. Its index
+// does not tell, because other namespaces use the same indices. The kernel lists a port's own interface only if it
+// is here. Any other interface counts as here if it has the GID's address.
 func (d *Device) namespaceTest() func(GID) bool {
 	addresses := sync.OnceValues(d.kernel.System.Addresses)
 	return func(gid GID) bool {

@@ -165,8 +165,8 @@ func (q *QP) listAsBinder(listed bool) {
 	}
 }
 
-// unbind frees the windows that match. A bound window keeps the kernel from
-// destroying its region and its queue pair, and only destroying it unbinds it for sure.
+// unbind destroys the kernel's side of the bound windows that match. A bound window keeps the kernel from
+// destroying its region and its queue pair, and destroying the window is the only sure way to unbind it.
 func (p *PD) unbind(matches func(*MW) bool) error {
 	return p.windows.locked(func() error {
 		var errs []error
@@ -193,8 +193,9 @@ func (q *QP) unbindWindows() error {
 	return q.pd.unbind(func(w *MW) bool { return w.state().QP == q.handle || w.state().FormerQP == q.handle && w.qpFailed() })
 }
 
-// qpFailed reports whether the window may still hold what it did before its last bind.
-// Its queue pair exists, since one that closes waits for the windowSet's lock to unbind it.
+// qpFailed reports whether the queue pair of the window's last bind has failed, so that the window may still have
+// its earlier binding. That queue pair still exists, because one that closes first takes the windowSet's lock to
+// unbind its windows.
 func (w *MW) qpFailed() bool {
 	state, err := w.pd.windows.binders[w.state().QP].deviceState()
 	return err == nil && state == StateError

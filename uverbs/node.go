@@ -23,8 +23,8 @@ const (
 	kindDevice
 )
 
-// A node is an object's place in the graph of what depends on what. Through it
-// every open object stays reachable, and no handle is used after it is destroyed.
+// A node is an object's place in the graph of what depends on what. The graph keeps every open object reachable,
+// and ensures that no handle is used after it is destroyed.
 type node struct {
 	device *Device
 	kind   kind
@@ -76,7 +76,7 @@ func (n *node) do(op string, run func() error) error {
 	return n.wrap(op, run())
 }
 
-// create runs build while n and the others are open, and if that succeeds makes child depend on them all.
+// create runs build while n and the other parents are open. If build succeeds, child then depends on all of them.
 func (n *node) create(op string, child *node, others []*node, build func() error) error {
 	return n.do(op, func() error {
 		for _, other := range others {

@@ -28,7 +28,8 @@ type QP struct {
 	number  uint32
 	// connection is the latest connection. It is atomic because pollers read it, and they cannot take mu.
 	connection atomic.Pointer[connection]
-	// mayHoldShared is set from when an adapter can receive into the SRQ's buffers until it says that it has stopped.
+	// mayHoldShared is set while the adapter may be receiving into a buffer of the SRQ: from StateReadyToReceive
+	// until EventQPLastReceive or a reset.
 	mayHoldShared atomic.Bool
 
 	// mu serializes transitions, and guards the rest.
@@ -37,7 +38,7 @@ type QP struct {
 	init  InitAttr
 	port  PortAttr
 	psn   uint32
-	// source is the local address. Once settled, a peer may know it, so it must not change.
+	// source is the local address. Once settled is true, a peer may know that address, so it must not change.
 	source    GID
 	settled   bool
 	mtu       int // of source
@@ -104,8 +105,8 @@ func (q *QP) build() (err error) {
 	return nil
 }
 
-// newQueue passes over the number of a closed queue pair whose completions for an
-// SRQ still wait in one of q's CQs. They would be taken for q's, and dropped with it.
+// newQueue creates the provider's queue pair. It skips the number of a closed queue pair whose completions for an
+// SRQ still wait in one of q's CQs, because they would be taken for q's, and dropped when q is closed.
 func (q *QP) newQueue() (provider.QP, error) {
 	var passed []provider.QP
 	queue, err := q.node.device.provider.NewQP(q.spec())

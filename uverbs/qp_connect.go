@@ -236,7 +236,8 @@ func (q *QP) toReadyToReceive(attr ReceiveAttr) error {
 	return nil
 }
 
-// routeTo returns the route to the peer. Without a connection only its near end counts, so it leads back to the port.
+// routeTo returns the route to the peer. A queue pair without a connection needs only the route's local end, so its
+// route leads back to its own port.
 func (q *QP) routeTo(attr ReceiveAttr) (route, error) {
 	d, want := q.node.device, q.config.Source
 	if q.settled || q.service.Addressed && q.source.Addr.IsValid() {
@@ -303,8 +304,9 @@ func (q *QP) sendModification(attr SendAttr, peerReads int) (modification, error
 	return m, errors.Join(readsErr, timeoutErr, retriesErr, rnrErr)
 }
 
-// defaultTimers returns how long a packet is sent again. Unless the provider knows better, that is the 17 s that the
-// kernel's connection manager gives RoCE at most, so that a connection outlasts a reroute or a storm of pause frames.
+// defaultTimers returns the default AckTimeout and Retries. Unless the provider has its own, they add up to 17 s,
+// the most that the kernel's connection manager gives RoCE. A connection then outlasts a reroute or a storm of
+// pause frames.
 func (d *Device) defaultTimers() (time.Duration, Retries) {
 	return cmp.Or(d.caps.AckTimeout, timeoutDuration(19)), Retries(cmp.Or(d.caps.Retries, 7))
 }

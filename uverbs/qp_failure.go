@@ -13,9 +13,10 @@ import (
 // A failure is why a queue pair is in an error state.
 type failure struct {
 	err error
-	// vague is set if only the effects are known, so that a cause may replace it.
+	// vague is set if only the effects of the failure are known, so that a later failure with a cause may replace
+	// it.
 	vague bool
-	// silent is the way to a peer that did not answer, or nil.
+	// silent is the connection to a peer that did not answer, or nil for any other failure.
 	silent *connection
 }
 
@@ -50,7 +51,8 @@ func (q *QP) Err() error {
 	return fmt.Errorf("%s failed: %w", q.node.name, f.err)
 }
 
-// noteFailure keeps f unless as much is known already, and reports whether it is the first.
+// noteFailure records f, unless a failure that says as much is recorded already. It reports whether f is the first
+// failure.
 func (q *QP) noteFailure(f *failure) bool {
 	for {
 		old := q.failure.Load()
@@ -63,7 +65,7 @@ func (q *QP) noteFailure(f *failure) bool {
 	}
 }
 
-// requestFailed runs under the lock of the CQ that c came from.
+// requestFailed handles a completion with an error. It runs under the lock of the CQ that c came from.
 func (q *QP) requestFailed(c *work.Completion) {
 	if q.service.Target || q.service.Tolerant && !isLocalFault(c) {
 		return
@@ -97,7 +99,8 @@ func isLocalFault(c *work.Completion) bool {
 	return !c.Op.IsRecv() && (c.Status == work.StatusLocalLength || c.Status == work.StatusLocalOperation || c.Status == work.StatusLocalProtection)
 }
 
-// withRepeatHint adds the fault of Soft-RoCE that looks like a wrong key, at either end.
+// withRepeatHint adds to f a hint at the fault of Soft-RoCE that looks like a wrong key, on the requester's side or
+// the responder's.
 func withRepeatHint(f *failure, c *work.Completion) *failure {
 	if f == failedSilently {
 		return failedSilentlyOrOnRepeat
@@ -108,7 +111,8 @@ func withRepeatHint(f *failure, c *work.Completion) *failure {
 	return f
 }
 
-// failDevice has the device's queue pair follow ours into the error state, unless that has been reset since.
+// failDevice moves the device's queue pair to the error state after the provider has found a failure, unless the
+// queue pair has been reset since.
 func (q *QP) failDevice() {
 	// After an error here the requests stay pending, and Drain or Close returns them.
 	_ = q.transition("fail", func() error {
@@ -129,7 +133,8 @@ func (q *QP) react(event *Event) {
 	}
 }
 
-// flushReceives has a device that must be told flush the receives that were posted in the error state.
+// flushReceives completes the receives that were posted in the error state, on a device that does not flush them by
+// itself.
 func (q *QP) flushReceives() {
 	flusher, needed := q.queue.(provider.ReceiveFlusher)
 	if !needed {
@@ -198,7 +203,8 @@ func (q *QP) Recover(ctx context.Context) error {
 	return err
 }
 
-// reactivate does nothing if requests have been posted since the queue pair was drained.
+// reactivate resets a drained queue pair, and takes it back to StateReadyToSend. It does nothing if requests have
+// been posted since the drain.
 func (q *QP) reactivate() (drained bool, err error) {
 	q.shutGates()
 	if q.queue.Sends().Pending()+q.queue.Recvs().Pending() > 0 {

@@ -41,7 +41,8 @@ var (
 	errHasSRQ         = fault.Invalid("the queue pair takes its buffers from an SRQ; post them there")
 )
 
-// sendRefused takes a post's results first, which lets its caller leave them in their registers.
+// sendRefused explains the error of a post. Its first parameters are the post's results, so that its caller can
+// leave those in their registers.
 func sendRefused(posted int, err error, q *QP, total int) (int, error) {
 	if errors.Is(err, provider.ErrBroken) {
 		q.send.kill(err)

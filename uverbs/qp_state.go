@@ -181,7 +181,8 @@ func setQKey(m *modification, qkey uint32) error {
 	return nil
 }
 
-// setAccess allows whatever is not denied: it is the regions that decide what a peer may touch.
+// setAccess gives the queue pair every remote right that is not denied, because the regions decide what a peer may
+// touch.
 func (q *QP) setAccess(m *modification, deny Access) error {
 	if deny&^remoteAccess != 0 {
 		return fault.Invalid("Deny is %v, but may hold only remote rights", deny)
@@ -315,7 +316,8 @@ func (q *QP) Reset() error {
 	})
 }
 
-// reset calls settle once the device has let go, and before the ledgers are emptied.
+// reset moves the queue pair to StateReset. It calls settle once the device has stopped using the queues, and
+// before their ledgers are emptied.
 func (q *QP) reset(settle func()) error {
 	q.shutGates()
 	err := q.unbindWindows()
@@ -343,8 +345,8 @@ func (q *QP) reset(settle func()) error {
 	return nil
 }
 
-// refreshAddress keeps Endpoint from offering an address or an MTU that the port has
-// lost since the last connection. What fails here fails again, and is reported, at Init.
+// refreshAddress keeps Endpoint from offering an address or an MTU that the port has lost since the last
+// connection. It ignores errors, because Init meets and reports the same ones.
 func (q *QP) refreshAddress() {
 	d := q.node.device
 	if port, err := d.port(q.port.Number); err == nil {

@@ -15,8 +15,8 @@ type Retries int
 const (
 	// NoRetries fails a request if its first attempt fails.
 	NoRetries Retries = -1
-	// RetryForever, as RNRRetries, never gives up. As the Retries after a timeout, it means 7 retries on hardware,
-	// and no limit on Soft-RoCE.
+	// RetryForever never gives up on a peer that has no receive posted. As the number of retries after a timeout,
+	// it means 7 on hardware, and no limit on Soft-RoCE.
 	RetryForever Retries = 7
 )
 
