@@ -1,5 +1,6 @@
 // Package soak runs mixed traffic for a long time while everything around it goes wrong.
 //
+//	go run ./tests/guest --hosts 2 --timeout 170m test ./tests/faults/soak -- -v --duration 2h
 //	go run ./tests/guest --timeout 35m test ./tests/faults/soak -- -v --duration 20m
 //	go run ./tests/guest --device mlx5 --timeout 20m test ./tests/faults/soak -- -v --duration 10m
 //
@@ -11,8 +12,8 @@
 // and cuts the link by dropping them all, because a link that really goes down can leave the device unable to connect
 // (docs/kernels.md#after-a-link-has-been-down).
 //
-// In a guest the workers pace themselves, since an emulated CPU would otherwise starve their handshakes. A run ends with a
-// summary, and fails on:
+// With --hosts, every guest runs the workers and the servers, and its workers use the servers of the next guest.
+// The workers never pause between rounds. A run ends with a summary, and fails on:
 //
 //   - a wrong byte, checksum or atomic counter, or a protocol error;
 //   - an impairment, kill or outage that met no traffic;

@@ -40,10 +40,10 @@ func (r *trouble) since(then time.Time) bool {
 	return r.ongoing || !r.ended.Before(then)
 }
 
-// A network is the link between two nodes. That of a user's own machine is left alone.
+// A network is the link between the clients and the servers. That of a user's own machine is left alone.
 type network struct {
-	t       *testing.T
-	a, b    *testbed.Node
+	t *testing.T
+	*site
 	trouble trouble
 	netem   bool
 	flaps   int
@@ -52,8 +52,8 @@ type network struct {
 // newNetwork installs netem ahead of all traffic, and for good. While a qdisc is being
 // replaced, or a link is down, sending a packet returns an error. At that rxe fails the
 // queue pair, even the connection manager's own, which nothing brings back.
-func newNetwork(t *testing.T, a, b *testbed.Node) *network {
-	n := &network{t: t, a: a, b: b, netem: testbed.Guest() && testbed.CanCut(a, b)}
+func newNetwork(t *testing.T, s *site) *network {
+	n := &network{t: t, site: s, netem: s.cluster != nil || testbed.Guest() && testbed.CanCut(s.clients.Node, s.servers.Node)}
 	if n.netem {
 		n.tc("replace", impairment{}.String())
 		t.Cleanup(func() { n.tc("del", "") })
@@ -103,7 +103,7 @@ func (n *network) upsets() (count uint64) {
 	if !n.netem {
 		return 0
 	}
-	for _, node := range []*testbed.Node{n.a, n.b} {
+	for _, node := range n.nodes() {
 		counters, err := node.Device.Counters(0)
 		expect.OK(n.t, err)
 		count += counters["duplicate_request"] + counters["out_of_seq_request"]
@@ -112,7 +112,7 @@ func (n *network) upsets() (count uint64) {
 }
 
 func (n *network) partition(length time.Duration) {
-	defer testbed.Cut(n.t, n.a, n.b)()
+	defer testbed.Cut(n.t, n.clients.Node, n.servers.Node)()
 	time.Sleep(length)
 }
 
@@ -133,11 +133,11 @@ func (n *network) cut(time.Duration) {
 }
 
 func (n *network) flap(length time.Duration) {
-	link := "link set " + n.b.Device.Info().Netdev
+	link := "link set " + n.servers.Device.Info().Netdev
 	n.batch("ip", link+" down\n")
 	time.Sleep(n.outage())
 	n.batch("ip", link+" up\n")
-	testbed.Await(n.t, "the link to come back", func() bool { return usable(n.a) && usable(n.b) })
+	testbed.Await(n.t, "the link to come back", func() bool { return usable(n.clients.Node) && usable(n.servers.Node) })
 	time.Sleep(length) // for the neighbours, which the kernel has forgotten
 }
 
@@ -148,8 +148,11 @@ func usable(node *testbed.Node) bool {
 }
 
 func (n *network) tc(verb, qdisc string) {
-	const line = "qdisc %s dev %s root %s\n"
-	n.batch("tc", fmt.Sprintf(line+line, verb, n.a.Device.Info().Netdev, qdisc, verb, n.b.Device.Info().Netdev, qdisc))
+	var lines strings.Builder
+	for _, node := range n.nodes() {
+		fmt.Fprintf(&lines, "qdisc %s dev %s root %s\n", verb, node.Device.Info().Netdev, qdisc)
+	}
+	n.batch("tc", lines.String())
 }
 
 func (n *network) batch(program, lines string) {

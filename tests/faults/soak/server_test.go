@@ -12,7 +12,6 @@ import (
 
 	"github.com/pureverbs/pureverbs/group"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
-	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/qp"
 	"github.com/pureverbs/pureverbs/socket"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -35,29 +34,29 @@ const (
 
 // A server answers every workload. It judges nothing: its errors end the session, which the client then sees.
 type server struct {
-	node      *testbed.Node
+	node      host
 	listeners []io.Closer
 	running   sync.WaitGroup
 	sessions  atomic.Int32
 	regions   sync.Map // of a connection's PD to its *uverbs.MR, between the accept hook and Accept
 }
 
-func messageConfig(node *testbed.Node) socket.Config {
+func messageConfig(node host) socket.Config {
 	return socket.Config{Device: node.Device, Buffers: 8, BufferSize: maxMessage}
 }
 
-func startServer(t *testing.T, node *testbed.Node, port int) *server {
+func startServer(t *testing.T, node host, port int) *server {
 	s, ctx := &server{node: node}, t.Context()
-	operations, err := qp.Listen(at(node, port+qpService), qp.Config{Device: node.Device, MaxMessage: maxMessage, Accept: s.offerRegion})
+	operations, err := qp.Listen(node.at(port+qpService), qp.Config{Device: node.Device, MaxMessage: maxMessage, Accept: s.offerRegion})
 	expect.OK(t, err)
-	streams, err := (&socket.ListenConfig{Device: node.Device, BufferSize: streamBuffer}).Listen(ctx, "rdma", at(node, port+streamService))
+	streams, err := (&socket.ListenConfig{Device: node.Device, BufferSize: streamBuffer}).Listen(ctx, "rdma", node.at(port+streamService))
 	expect.OK(t, err)
-	messages, err := socket.ListenMessages("rdma", at(node, port+messageService), messageConfig(node))
+	messages, err := socket.ListenMessages("rdma", node.at(port+messageService), messageConfig(node))
 	expect.OK(t, err)
 	// The connections of this listener share a Domain, which lasts for the whole run.
 	domain, err := qp.NewDomain(node.Device, qp.DomainConfig{MaxMessage: 256})
 	expect.OK(t, err)
-	invitations, err := qp.Listen(at(node, port+groupService), qp.Config{Domain: domain})
+	invitations, err := qp.Listen(node.at(port+groupService), qp.Config{Domain: domain})
 	expect.OK(t, err)
 	s.listeners = []io.Closer{operations, streams, messages, invitations, domain, s.serveTransfers(t, port+transferService)}
 

@@ -29,14 +29,14 @@ func TestMain(m *testing.M) { testbed.Main(m) }
 
 // A soak is the state of a run.
 type soak struct {
-	t            *testing.T
-	began        time.Time
-	local, other *testbed.Node
-	network      *network
-	steady       *server
-	victim       *victim
-	workers      []*worker
-	exposures    []*exposure
+	t     *testing.T
+	began time.Time
+	*site
+	network   *network
+	steady    *server
+	victim    *victim
+	workers   []*worker
+	exposures []*exposure
 }
 
 func TestSoak(t *testing.T) {
@@ -59,7 +59,7 @@ func TestSoak(t *testing.T) {
 		t.Log(s.summary(cycles, first, last))
 	}()
 	// The clock ends the run, since cycles take longer than planned on a busy machine.
-	for ; !t.Failed() && (cycles < fewestCycles || time.Since(s.began) < length); cycles++ {
+	for ; s.allWant(!t.Failed() && (cycles < fewestCycles || time.Since(s.began) < length)); cycles++ {
 		s.cycle(min(each, max(length-time.Since(s.began), each/2)))
 		if cycles == 0 {
 			first = s.measure()
@@ -73,11 +73,10 @@ func TestSoak(t *testing.T) {
 }
 
 func newSoak(t *testing.T) *soak {
-	s := &soak{t: t, began: time.Now()}
-	s.local, s.other = testbed.Pair(t)
-	s.network, s.steady, s.victim = newNetwork(t, s.local, s.other), startServer(t, s.other, steadyPort), &victim{t: t, node: s.other}
+	s := &soak{t: t, site: newSite(t), began: time.Now()}
+	s.network, s.steady, s.victim = newNetwork(t, s.site), startServer(t, s.servers, steadyPort), &victim{t: t, site: s.site}
 	t.Cleanup(s.steady.stop)
-	t.Cleanup(s.victim.kill)
+	t.Cleanup(s.victim.stop)
 	steady := func() int { return steadyPort }
 	for _, load := range workloads {
 		s.addWorker(load, "steady peer", steady, &s.network.trouble)
@@ -88,7 +87,7 @@ func newSoak(t *testing.T) *soak {
 
 func (s *soak) addWorker(load workload, peerName string, port func() int, excuses ...*trouble) {
 	s.workers = append(s.workers, &worker{
-		name: load.name + " to the " + peerName, run: load.run, local: s.local, other: s.other, port: port, excuses: excuses,
+		name: load.name + " to the " + peerName, run: load.run, site: s.site, port: port, excuses: excuses,
 		random: rand.New(rand.NewPCG(*seed, uint64(len(s.workers)))), failures: map[string]int{},
 	})
 }
@@ -102,7 +101,7 @@ func (s *soak) cycle(length time.Duration) {
 	defer func() {
 		close(stop)
 		running.Wait()
-		s.victim.kill()
+		s.victim.kill() // which waits for the workers of the other guests
 		defer watch("a session of the steady peer").Stop()
 		s.steady.awaitIdle()
 	}()
@@ -131,6 +130,7 @@ func (s *soak) cycle(length time.Duration) {
 	})
 	if len(disturbances) > 0 {
 		s.network.trouble.begin()
+		s.keepStep("the network's trouble begins")
 	}
 	for i, disturbance := range disturbances {
 		if i == len(disturbances)/2 { // now the news of the death may get lost
@@ -140,6 +140,7 @@ func (s *soak) cycle(length time.Duration) {
 		s.endure(disturbance.name, func() { disturbance.lastFor(spell()) })
 	}
 	if len(disturbances) > 0 {
+		s.keepStep("the network's trouble ends")
 		s.network.trouble.end()
 	}
 	s.endure("recovery", func() { time.Sleep(spell()) })
@@ -160,17 +161,7 @@ func makeGarbage(stop <-chan struct{}) {
 		}
 		recent[i%len(recent)] = make([]byte, 1<<(12+i%9))
 		if i%10 == 0 {
-			began := time.Now()
 			runtime.GC()
-			rest(time.Since(began))
 		}
-	}
-}
-
-// rest follows work that took the given time. An emulated guest has too little of a processor for
-// all workers at full speed: a handshake would starve for longer than a listener waits for it.
-func rest(worked time.Duration) {
-	if testbed.Guest() {
-		time.Sleep(min(4*worked, time.Second))
 	}
 }

@@ -22,6 +22,7 @@ type exposure struct {
 
 // endure runs a spell, and adds it to the exposure of its name.
 func (s *soak) endure(name string, spell func()) {
+	s.keepStep(name)
 	s.log(name)
 	i := slices.IndexFunc(s.exposures, func(e *exposure) bool { return e.name == name })
 	if i < 0 {
@@ -100,5 +101,5 @@ func (s *soak) summary(cycles int, first, last usage) string {
 		b.WriteByte('\n')
 	}
 	return fmt.Sprintf("%v on %s: %d cycles, %d sessions of which faults broke %d, %d KiB verified, %d peers killed, %d collections\n%sfirst: %v\nlast:  %v",
-		time.Since(s.began).Round(time.Second), s.local.Name, cycles, sessions, broken, s.verified()>>10, s.victim.lives.Load(), collections(), &b, first, last)
+		time.Since(s.began).Round(time.Second), s.clients.Name, cycles, sessions, broken, s.verified()>>10, s.victim.lives.Load(), collections(), &b, first, last)
 }

@@ -5,26 +5,20 @@ import (
 	"encoding/binary"
 	"fmt"
 	"net"
-	"net/netip"
 	"testing"
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/test/expect"
-	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/transfer"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
-// A session of package transfer meets its server over the loopback interface, which stands for a management network.
+// A session of package transfer meets its server over the management network.
 // It shares a segment, and notifies the server of how much of it to read. The server writes that back behind it.
 
 const transferSegment = "round"
 
-func transferAddr(port int) string {
-	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), uint16(port)).String()
-}
-
-func transferConfig(node *testbed.Node) transfer.Config {
+func transferConfig(node host) transfer.Config {
 	return transfer.Config{Devices: []*uverbs.Device{node.Device}, Window: 64 << 10, Timeout: time.Minute}
 }
 
@@ -36,12 +30,12 @@ func runBatch(ctx context.Context, b *transfer.Batch) error {
 }
 
 func transferSession(ctx context.Context, s *session) (err error) {
-	engine, err := transfer.New(transferConfig(s.local))
+	engine, err := transfer.New(transferConfig(s.clients))
 	if err != nil {
 		return err
 	}
 	defer closing(engine, &err)
-	peer, err := engine.Dial(ctx, transferAddr(s.firstPort+transferService))
+	peer, err := engine.Dial(ctx, s.peer.managementAt(s.firstPort+transferService))
 	if err != nil {
 		return err
 	}
@@ -76,7 +70,7 @@ func transferSession(ctx context.Context, s *session) (err error) {
 func (s *server) serveTransfers(t *testing.T, port int) *transfer.Engine {
 	engine, err := transfer.New(transferConfig(s.node))
 	expect.OK(t, err)
-	listener, err := net.Listen("tcp", transferAddr(port))
+	listener, err := net.Listen("tcp", s.node.managementAt(port))
 	expect.OK(t, err)
 	ctx := context.WithoutCancel(t.Context())
 	s.running.Go(func() { _ = engine.Serve(listener) })

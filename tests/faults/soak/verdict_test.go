@@ -72,9 +72,9 @@ func (s *soak) measure() (u usage) {
 
 // deviceObjects counts the domains, regions and queues, which Resources leaves out because they go with their device.
 func (s *soak) deviceObjects() int {
-	count, _ := s.local.Objects(s.t)
-	if testbed.Real() && s.other.Name != s.local.Name {
-		others, _ := s.other.Objects(s.t)
+	count, _ := s.clients.Objects(s.t)
+	if testbed.Real() && s.servers.Name != s.clients.Name {
+		others, _ := s.servers.Objects(s.t)
 		count += others
 	}
 	return count

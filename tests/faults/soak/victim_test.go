@@ -4,11 +4,13 @@ import (
 	"bufio"
 	"fmt"
 	"io"
+	"net/netip"
 	"os"
-	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 
+	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
 )
@@ -17,8 +19,8 @@ const readyLine = "listening"
 
 // A victim is a server that gets killed. On real devices it is a process of its own.
 type victim struct {
-	t       *testing.T
-	node    *testbed.Node
+	t *testing.T
+	*site
 	trouble trouble
 	lives   atomic.Int32
 	end     func() // nil while it is dead
@@ -32,18 +34,19 @@ func (v *victim) start() {
 	if testbed.Real() {
 		v.startProcess()
 	} else {
-		node := v.node.Through(v.t, v.node.System)
-		s := startServer(v.t, node, v.port())
+		node := v.servers.Through(v.t, v.servers.System)
+		s := startServer(v.t, host{node, v.servers.management}, v.port())
 		v.end = func() {
 			node.Device.Close()
 			s.stop()
 		}
 	}
+	v.keepStep("the peers are up")
 	v.trouble.end()
 }
 
 func (v *victim) startProcess() {
-	cmd := testbed.Child(v.t, strconv.Itoa(v.port()))
+	cmd := testbed.Child(v.t, v.servers.Name+" "+v.servers.managementAt(v.port()))
 	cmd.Stderr = os.Stderr
 	output, err := cmd.StdoutPipe()
 	expect.OK(v.t, err)
@@ -67,17 +70,23 @@ func (v *victim) startProcess() {
 
 func (v *victim) kill() {
 	v.trouble.begin()
+	v.keepStep("the peers are about to die")
+	v.stop()
+}
+
+func (v *victim) stop() {
 	if v.end != nil {
 		v.end()
 		v.end = nil
 	}
 }
 
+// serveUntilKilled is the victim's process. role has its device, and its management address with its first port.
 func serveUntilKilled(t *testing.T, role string) {
-	port, err := strconv.Atoi(role)
+	device, text, _ := strings.Cut(role, " ")
+	management, err := netip.ParseAddrPort(text)
 	expect.OK(t, err)
-	_, node := testbed.Pair(t)
-	startServer(t, node, port)
+	startServer(t, host{testbed.Open(t, kernel.Host(), device), management.Addr()}, int(management.Port()))
 	fmt.Println(readyLine)
 	_, _ = io.Copy(io.Discard, os.Stdin) // ends if the parent dies first
 }

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net/netip"
 	"regexp"
 	"slices"
 	"sync/atomic"
@@ -21,12 +20,12 @@ var errWrongBytes = errors.New("wrong bytes")
 
 // A worker runs one session of a workload after the other.
 type worker struct {
-	name         string
-	run          func(context.Context, *session) error
-	local, other *testbed.Node
-	port         func() int // the first of the peer's
-	excuses      []*trouble
-	random       *rand.Rand
+	*site
+	name    string
+	run     func(context.Context, *session) error
+	port    func() int // the first of the peer's
+	excuses []*trouble
+	random  *rand.Rand
 
 	progressed atomic.Bool
 	sessions   int
@@ -54,10 +53,8 @@ type session struct {
 }
 
 // enter ends a phase.
-func (s *session) enter(phase int) time.Duration {
-	took := s.watchdog.feed()
-	s.longest[s.phase], s.phase = max(s.longest[s.phase], took), phase
-	return took
+func (s *session) enter(phase int) {
+	s.longest[s.phase], s.phase = max(s.longest[s.phase], s.watchdog.feed()), phase
 }
 
 // work has sessions last from one round to twice the given time.
@@ -96,18 +93,14 @@ func stopped(stop <-chan struct{}) bool {
 	}
 }
 
-func (s *session) addr(service int) string { return at(s.other, s.firstPort+service) }
-
-func at(node *testbed.Node, port int) string {
-	return netip.AddrPortFrom(node.Addr, uint16(port)).String()
-}
+func (s *session) addr(service int) string { return s.peer.at(s.firstPort + service) }
 
 // rounds calls round once, and then until the session's time is up.
 func (s *session) rounds(round func() error) error {
 	s.enter(inRound)
 	for end := time.Now().Add(s.length); ; s.watchdog.feed() {
 		err := round()
-		took := s.enter(closingDown)
+		s.enter(closingDown)
 		if err != nil {
 			return err
 		}
@@ -116,7 +109,6 @@ func (s *session) rounds(round func() error) error {
 			return nil
 		}
 		s.phase = inRound
-		rest(took)
 	}
 }
 

@@ -10,8 +10,6 @@ import (
 	"io"
 
 	"github.com/pureverbs/pureverbs/group"
-	"github.com/pureverbs/pureverbs/internal/test/testbed"
-	"github.com/pureverbs/pureverbs/internal/test/testgroup"
 	"github.com/pureverbs/pureverbs/qp"
 	"github.com/pureverbs/pureverbs/socket"
 	"github.com/pureverbs/pureverbs/uverbs"
@@ -50,7 +48,7 @@ func (s *session) expect(ctx context.Context, conn *qp.Conn, what string, want [
 
 // qpSession has the peer echo a message and sum up a write, reads that back, and counts its rounds in the peer's memory.
 func qpSession(ctx context.Context, s *session) (err error) {
-	conn, err := qp.Dial(ctx, s.addr(qpService), qp.Config{Device: s.local.Device, MaxMessage: maxMessage})
+	conn, err := qp.Dial(ctx, s.addr(qpService), qp.Config{Device: s.clients.Device, MaxMessage: maxMessage})
 	if err != nil {
 		return err
 	}
@@ -101,7 +99,7 @@ func qpSession(ctx context.Context, s *session) (err error) {
 }
 
 func streamSession(ctx context.Context, s *session) (err error) {
-	dialer := socket.Dialer{Device: s.local.Device, BufferSize: streamBuffer}
+	dialer := socket.Dialer{Device: s.clients.Device, BufferSize: streamBuffer}
 	conn, err := dialer.DialContext(ctx, "rdma", s.addr(streamService))
 	if err != nil {
 		return err
@@ -121,7 +119,7 @@ func streamSession(ctx context.Context, s *session) (err error) {
 }
 
 func messageSession(ctx context.Context, s *session) (err error) {
-	sender, err := socket.DialSender(ctx, "rdma", s.addr(messageService), messageConfig(s.local))
+	sender, err := socket.DialSender(ctx, "rdma", s.addr(messageService), messageConfig(s.clients))
 	if err != nil {
 		return err
 	}
@@ -157,12 +155,15 @@ func messageSession(ctx context.Context, s *session) (err error) {
 
 // groupSession invites the peer to play two members, which report the checksum of each multicast over the connection of the invitation.
 func groupSession(ctx context.Context, s *session) (err error) {
-	config := testgroup.Configs([]*testbed.Node{s.local, s.other, s.other}, group.Config{})[0]
+	config := group.Config{Device: s.clients.Device, Members: map[int]string{}}
+	for rank, member := range []host{s.clients, s.peer, s.peer} {
+		config.Members[rank] = member.at(s.memberPort())
+	}
 	invitation, err := json.Marshal(config.Members)
 	if err != nil {
 		return err
 	}
-	control, err := qp.Dial(ctx, s.addr(groupService), qp.Config{Device: s.local.Device, MaxMessage: 64, UserData: invitation})
+	control, err := qp.Dial(ctx, s.addr(groupService), qp.Config{Device: s.clients.Device, MaxMessage: 64, UserData: invitation})
 	if err != nil {
 		return err
 	}
