@@ -34,24 +34,19 @@ import (
 	"runtime/trace"
 
 	"github.com/pureverbs/pureverbs/internal/engine/session"
-	"github.com/pureverbs/pureverbs/internal/tally"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
 
 // A Conn is a reliable connection to one peer. It must be closed, even after it has failed.
 type Conn struct {
-	conn   *session.Conn
-	errors tally.Errors
-	totals []*totals // which include it
+	conn  *session.Conn
+	meter *meter
 }
 
 // newConn hands a connection to the program.
 func newConn(conn *session.Conn, totals ...*totals) *Conn {
-	c := &Conn{conn: conn, totals: totals}
-	for _, t := range totals {
-		t.members.Join((*connSource)(c))
-	}
+	c := &Conn{conn, newMeter(conn, totals)}
 	conn.Publish(c)
 	return c
 }
@@ -169,11 +164,8 @@ func (c *Conn) Shutdown(ctx context.Context) error { return c.named("shut down",
 // The peer's Send still succeeds if this side has received its message, so it is safe to call Close right after Recv. If
 // the connection has no Domain, Close also closes its PD and the regions in it.
 func (c *Conn) Close() error {
-	err := c.conn.Close()
-	for _, t := range c.totals {
-		t.members.Leave((*connSource)(c))
-	}
-	return err
+	defer c.meter.close()
+	return c.conn.Close()
 }
 
 // Done returns a channel that is closed when the connection has ended, for whatever reason.

@@ -54,14 +54,14 @@ func Loopback(config Config) (*Conn, error) {
 // memory, or the buffers of one connection if that is more.
 type Listener struct {
 	listener *session.Listener
-	totals   totals
+	totals   *totals
 	outer    *totals // of its Domain, or of the process
 }
 
 // Listen listens at "host:port". An empty host stands for every address, and port 0 for a free port. If the address has no
 // RDMA, Listen takes that TCP port and runs its handshakes there.
 func Listen(addr string, config Config) (*Listener, error) {
-	l, settings := &Listener{outer: config.totals()}, config.session()
+	l, settings := &Listener{totals: new(totals), outer: config.totals()}, config.session()
 	settings.HandshakeFailed = func(err error) {
 		l.totals.failedHandshakes.Add(err)
 		l.outer.failedHandshakes.Add(err)
@@ -80,7 +80,7 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 	if err != nil {
 		return nil, fmt.Errorf("accept on %v: %w", l.Addr(), err)
 	}
-	return newConn(conn, &l.totals, l.outer), nil
+	return newConn(conn, l.totals, l.outer), nil
 }
 
 // Addr returns the address that is listened on.

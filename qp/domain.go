@@ -47,7 +47,7 @@ const (
 // peers can use any key of the Domain that it learns.
 type Domain struct {
 	domain *session.Domain
-	totals totals
+	totals *totals
 }
 
 // NewDomain creates a domain on a device. The caller remains responsible for closing the device. A server can open the
@@ -60,7 +60,7 @@ func NewDomain(device *uverbs.Device, config DomainConfig) (*Domain, error) {
 	if err != nil {
 		return nil, fmt.Errorf("create a domain: %w", err)
 	}
-	d := &Domain{domain: domain}
+	d := &Domain{domain, new(totals)}
 	processTotals.members.Join((*domainSource)(d))
 	return d, nil
 }

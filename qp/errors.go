@@ -57,7 +57,7 @@ func (c *Conn) failed(op string, err error) error {
 	if err == io.EOF {
 		return err
 	}
-	c.errors.Add(err)
+	c.meter.errors.Add(err)
 	return fmt.Errorf("%s: %w", op, err)
 }
 

@@ -43,7 +43,7 @@ type Stats struct {
 }
 
 // Stats returns the connection's counters. It also works after Close.
-func (c *Conn) Stats() Stats { return (*connSource)(c).Snapshot().export() }
+func (c *Conn) Stats() Stats { return c.meter.Snapshot().export() }
 
 // Stats returns the sum over the connections that Accept has returned, including closed ones, and the failed handshakes.
 func (l *Listener) Stats() Stats { return l.totals.Snapshot().export() }
@@ -95,21 +95,40 @@ func (t *totals) Snapshot() counts {
 
 // totals returns where the connections that are made with c are counted.
 func (c *Config) totals() *totals {
-	if c.Domain != nil {
-		return &c.Domain.totals
+	if c.Domain != nil && c.Domain.totals != nil {
+		return c.Domain.totals
 	}
 	return &processTotals
 }
 
-// A connSource is a Conn as a member of totals.
-type connSource Conn
+// A meter is one connection as a member of totals.
+type meter struct {
+	conn   *session.Conn
+	errors tally.Errors
+	totals []*totals // which include it
+}
 
-func (c *connSource) Snapshot() counts {
-	own := counts{traffic: c.conn.Stats(), errors: c.errors.Snapshot()}
-	if !c.conn.IsClosed() {
+func newMeter(conn *session.Conn, totals []*totals) *meter {
+	m := &meter{conn: conn, totals: totals}
+	for _, t := range totals {
+		t.members.Join(m)
+	}
+	return m
+}
+
+// close leaves the last counts with the totals.
+func (m *meter) close() {
+	for _, t := range m.totals {
+		t.members.Leave(m)
+	}
+}
+
+func (m *meter) Snapshot() counts {
+	own := counts{traffic: m.conn.Stats(), errors: m.errors.Snapshot()}
+	if !m.conn.IsClosed() {
 		own.conns = 1
-		if c.conn.Config().Domain == nil {
-			own.pinnedBytes = c.conn.Domain().PinnedBytes()
+		if m.conn.Config().Domain == nil {
+			own.pinnedBytes = m.conn.Domain().PinnedBytes()
 		}
 	}
 	return own
