@@ -3,6 +3,7 @@
 package shmem_test
 
 import (
+	"flag"
 	"testing"
 
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
@@ -14,6 +15,15 @@ func crowd(t *testing.T, count int) []*testbed.Node {
 		t.Skip("this is about in-process devices, and runs outside guests")
 	}
 	return testbed.InProcess(t, count)
+}
+
+var seeds = flag.Uint64("seeds", 3, "how many random scripts of collectives to run for each number of members")
+
+func TestMoreScriptsMatchPlainGo(t *testing.T) {
+	if testbed.Real() {
+		t.Skip("it runs in process, on the host")
+	}
+	checkScripts(t, *seeds, 2, 3, 4, 5, 6, 7, 8, 11)
 }
 
 // Above 64 members, the largest short block grows with their number.

@@ -3,7 +3,6 @@ package shmem_test
 import (
 	"bytes"
 	"context"
-	"flag"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -13,8 +12,6 @@ import (
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/shmem"
 )
-
-var seeds = flag.Uint64("seeds", 3, "how many random scripts of collectives to run for each number of members")
 
 // A script makes random collective calls on one team, and checks each against plain Go. Every
 // member of the team draws the same random numbers, and so knows the data of all the others.
@@ -230,11 +227,16 @@ func (s script) run(steps int) {
 }
 
 func TestCollectivesMatchPlainGo(t *testing.T) {
-	const most = 40_000
-	sizes, count := []int{1, 2, 3, 4, 5, 6, 7, 8, 11}, *seeds
 	if testbed.Real() {
-		sizes, count = []int{3}, 1
+		checkScripts(t, 1, 3)
+	} else {
+		checkScripts(t, 1, 1, 2, 3, 5)
 	}
+}
+
+// checkScripts runs count scripts in a heap of each number of members.
+func checkScripts(t *testing.T, count uint64, sizes ...int) {
+	const most = 40_000
 	for _, members := range sizes {
 		t.Run(fmt.Sprint(members, " members"), func(t *testing.T) {
 			run(t, testbed.Nodes(t, members), 2, scriptHeapSize(most), func(m member) {
