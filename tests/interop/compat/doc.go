@@ -11,6 +11,6 @@
 //     and both; and by Prepare. It uses every operation, probes, rejects, shuts down and closes.
 //   - socket runs streams over "rdma", "auto" and "tcp", and messages and replies over RDMA and TCP.
 //   - group joins, adds, exchanges, links and leaves, with three members, and multicasts with each algorithm.
-//   - shmem allocates, puts, gets, signals, adds, broadcasts and reduces.
+//   - shmem allocates, puts, gets, signals, adds, broadcasts, reduces, and refuses mismatched calls.
 //   - pureverbs casts a file.
 package compat
