@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/prometheus/client_golang v1.25.0
-	github.com/pureverbs/pureverbs v0.0.0-20261231032205-b7bfc9f4ba27
+	github.com/pureverbs/pureverbs v0.0.0-20261231034640-05e1cfa67f8d
 )
 
 require (
