@@ -62,8 +62,8 @@ func (t *Task) Wait(queue *Queue, count int) *Task {
 	return t.add(queue, func() (step, error) { return countingStep(stepWait, count) })
 }
 
-// Send adds a step that posts a send. A managed link holds it back like any other send.
-// If the queue is full, the send waits for room while the task goes on.
+// EnableSend adds a step that releases count more of the sends and writes that a managed link holds back,
+// in the order in which they were posted. They need not have been posted yet.
 func (t *Task) EnableSend(link *Link, count int) *Task {
 	return t.add(queueOf(link, opSend), func() (step, error) {
 		if !link.sends.managed {
@@ -73,8 +73,8 @@ func (t *Task) EnableSend(link *Link, count int) *Task {
 	})
 }
 
-// Send adds a step that posts a send. A managed link holds it back like any other.
-// If the queue is full, the request waits behind it, and the task goes on.
+// Send adds a step that posts a send. A managed link holds it back like any other send.
+// If the queue is full, the send waits for room while the task goes on.
 func (t *Task) Send(link *Link, send Send) *Task {
 	return t.add(queueOf(link, opSend), func() (step, error) { return postingStep(send.check(t.group)) })
 }

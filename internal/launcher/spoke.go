@@ -73,8 +73,8 @@ func findHub(ctx context.Context, job Job, token token) (*spoke, error) {
 	if winner != nil {
 		return winner, nil
 	}
-	absent := &AbsentError{Err: fmt.Errorf("no meeting of this job was found on %s (%w); %s; the last attempt: %v", addrs[0], ctx.Err(),
-		cmp.Or(job.advice, "check that the job's first rank runs on that host, and that TCP reaches it"), cmp.Or(obstacles[0], ctx.Err()))}
+	absent := &AbsentError{Err: fmt.Errorf("no meeting of this job was found on %s (%w); %s; the last attempt: %s", addrs[0], ctx.Err(),
+		cmp.Or(job.advice, "check that the job's first rank runs on that host, and that TCP reaches it"), cmp.Or(obstacles[0], ctx.Err()).Error())}
 	if job.role == hubIfRankZero {
 		absent.Ranks = []int{0}
 	}
