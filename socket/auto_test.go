@@ -102,7 +102,7 @@ func TestAutoListensOnTCPAloneWithoutRDMA(t *testing.T) {
 	r.network = "auto"
 	client, server := r.connect(t)
 	expect.Error(t, client.Fallback(), uverbs.ErrNoDevice, "no loopback interface")
-	if dialed, listened := client.Stats().Fallbacks, r.listener.Stats().Fallbacks; dialed["loopback"] != 1 || listened["no_device"] != 1 {
+	if dialed, listened := client.Stats().Fallbacks, r.listener.Stats().Fallbacks; dialed["loopback"] != 1 || listened["loopback"] != 1 {
 		t.Errorf("the dialer counts the fallbacks %v, and the listener %v", dialed, listened)
 	}
 	checkCarries(t, client, server)

@@ -30,10 +30,13 @@ type Conn struct {
 	fallback  error
 	meter     *meter
 
-	// Over TCP, these tell Close what to wait for.
-	writes   atomic.Int32 // under way
-	timedOut atomic.Bool  // whether the last write timed out
-	broken   atomic.Bool  // whether a write has reported the end of the connection
+	// These count the calls under way that add their bytes to the meter only when they return.
+	writes atomic.Int32 // Write over TCP, and copies to the connection
+	copies atomic.Int32 // copies from the connection
+
+	// Over TCP, these and writes tell Close what to wait for.
+	timedOut atomic.Bool // whether the last write timed out
+	broken   atomic.Bool // whether a write has reported the end of the connection
 	shut     atomic.Bool
 }
 
@@ -109,13 +112,46 @@ func (c *Conn) Write(p []byte) (int, error) {
 	return n, err
 }
 
+// wrote ends a call that is counted in writes.
 func (c *Conn) wrote(bytes int64, err error) {
-	c.countTCP(&c.meter.sent, bytes, err)
+	c.countTCP(&c.meter.sent, bytes, c.ownError(err))
 	c.timedOut.Store(errors.Is(err, os.ErrDeadlineExceeded))
 	if errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.ETIMEDOUT) {
 		c.broken.Store(true)
 	}
 	c.writes.Add(-1)
+	c.leaveTotalsIfDone()
+}
+
+// copied ends a call that is counted in copies.
+func (c *Conn) copied(bytes int64, err error) {
+	c.countTCP(&c.meter.received, bytes, c.ownError(err))
+	c.copies.Add(-1)
+	c.leaveTotalsIfDone()
+}
+
+// ownError returns err if the TCP connection itself has failed, and nil if the other side of a copy has. Package net
+// wraps both kinds in this connection's addresses. It blames any failure of a splice on the target.
+func (c *Conn) ownError(err error) error {
+	op, is := errors.AsType[*net.OpError](err)
+	if !is {
+		return nil
+	}
+	if _, wraps := errors.AsType[*net.OpError](op.Err); wraps {
+		return c.ownError(op.Err)
+	}
+	_, fromKernel := errors.AsType[*os.SyscallError](op.Err)
+	if op.Source == c.LocalAddr() && (fromKernel || op.Err == os.ErrDeadlineExceeded) {
+		return err
+	}
+	return nil
+}
+
+// leaveTotalsIfDone takes a closed connection out of the totals, once the calls that Close has interrupted have added their bytes.
+func (c *Conn) leaveTotalsIfDone() {
+	if c.meter.closed.Load() && c.writes.Load() == 0 && c.copies.Load() == 0 {
+		c.meter.close()
+	}
 }
 
 // ReadFrom writes the data of r until io.EOF. Over RDMA, r reads straight into the registered send buffers. Only one
@@ -124,12 +160,13 @@ func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	source, _ := r.(*Conn)
 	if source != nil {
 		r = source.transport // so that two TCP connections can splice
+		source.copies.Add(1)
 	}
 	c.writes.Add(1)
 	n, err := c.transport.ReadFrom(r)
 	c.wrote(n, err)
 	if source != nil {
-		source.countTCP(&source.meter.received, n, nil)
+		source.copied(n, err)
 	}
 	return n, err
 }
@@ -141,8 +178,9 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 		w = target.transport // so that two TCP connections can splice
 		target.writes.Add(1)
 	}
+	c.copies.Add(1)
 	n, err := c.transport.WriteTo(w)
-	c.countTCP(&c.meter.received, n, err)
+	c.copied(n, err)
 	if target != nil {
 		target.wrote(n, err)
 	}
@@ -173,7 +211,10 @@ func (c *Conn) CloseWrite() error {
 // write or follows a write's timeout. On systems other than Linux, closing a TCP connection behaves as it does in package
 // net.
 func (c *Conn) Close() error {
-	defer c.meter.close()
+	defer func() {
+		c.meter.closed.Store(true)
+		c.leaveTotalsIfDone()
+	}()
 	tcp := c.TCP()
 	if tcp == nil || c.broken.Load() && querySendQueue(tcp, false).ended {
 		return c.transport.Close()

@@ -91,10 +91,15 @@ func (l *Listener) fallBack(addr string, why error) {
 	l.mu.Lock()
 	l.fallback = explainFallback(why)
 	l.mu.Unlock()
-	if why != nil {
-		l.meter.fallbacks.Add(why)
-		warn(l.config.Logger, "listening on TCP alone", addr, why)
+	if why == nil {
+		return
 	}
+	warn(l.config.Logger, "listening on TCP alone", addr, why)
+	wanted, _ := netip.ParseAddrPort(l.rdmaAddrs[0]) // a name or a wildcard gives the zero address
+	if wanted.Addr().IsLoopback() {
+		why = errLoopback
+	}
+	l.meter.fallbacks.Add(why)
 }
 
 // Fallback returns the reason why a listener of the network "auto" serves only TCP at present. For any other listener it

@@ -193,7 +193,8 @@ func (s *Sender) keyDone(key uint64, err error) {
 	s.mu.Lock()
 	s.settle(err)
 	if err != nil {
-		err = s.meter.failed(s.opError("send", s.cause))
+		err = s.opError("send", s.cause)
+		s.meter.errors.Add(err)
 	}
 	s.results.Push(Result{Key: key, Err: err})
 	s.completed.Broadcast()

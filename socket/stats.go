@@ -1,7 +1,9 @@
 package socket
 
 import (
+	"errors"
 	"io"
+	"net"
 	"sync/atomic"
 	"time"
 
@@ -33,6 +35,7 @@ type Stats struct {
 	PinnedBytes int
 
 	// Errors counts the reads, writes and messages that failed, and the peers of a Receiver that left with an error.
+	// A call that fails because the program has closed the socket does not count, but a message that Close gives up does.
 	// Its keys are causes such as "timeout" and "peer_closed", which docs/metrics.md lists. It is nil if there are none.
 	Errors map[string]uint64
 	// FailedHandshakes counts, by cause, the dials that failed, and the dialers that a Listener or a Receiver failed to connect.
@@ -156,9 +159,9 @@ func (m *meter) connected(overRDMA bool) {
 	}
 }
 
-// failed counts an error other than io.EOF, and returns it.
+// failed counts an error and returns it. It leaves out io.EOF, and the error that the program has caused by calling Close.
 func (m *meter) failed(err error) error {
-	if err != io.EOF {
+	if err != io.EOF && !errors.Is(err, net.ErrClosed) {
 		m.errors.Add(err)
 	}
 	return err

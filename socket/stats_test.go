@@ -9,8 +9,10 @@ import (
 	"reflect"
 	"runtime"
 	"testing"
+	"testing/iotest"
 	"time"
 
+	"github.com/pureverbs/pureverbs/internal/tally"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/socket"
@@ -168,4 +170,90 @@ func TestFailedHandshakesAreCountedOnBothSides(t *testing.T) {
 			t.Errorf("the process has the failed handshakes %v, want %d rejected", failed, before+1)
 		}
 	})
+}
+
+// A proxy closes both connections when one direction ends, while the copy in the other direction is still running.
+func TestSumsIncludeCallsThatCloseInterrupts(t *testing.T) {
+	eachOf(t, "rdma tcp", func(t *testing.T, network string) {
+		for _, pull := range []bool{false, true} {
+			r := newRig(t, network, 0)
+			client, in := r.connect(t)
+			backend, out := r.connect(t)
+			wait := inBackground(t, func() error {
+				var err error
+				if pull {
+					_, err = out.ReadFrom(in)
+				} else {
+					_, err = in.WriteTo(out)
+				}
+				expect.Error(t, err, net.ErrClosed)
+				return nil
+			})
+			checkCarries(t, client, backend)
+			expect.OK(t, errors.Join(out.Close(), in.Close()))
+			wait()
+			if s := r.listener.Stats(); s.BytesReceived != 1000 || s.BytesSent != 1000 || s.Conns != 0 || s.Errors != nil {
+				t.Errorf("with ReadFrom %t, the listener has %+v, want 1000 bytes each way and no errors", pull, s)
+			}
+		}
+	})
+}
+
+// A gate is a writer that reports each write on its channel, and then waits for an answer there.
+type gate chan struct{}
+
+func (g gate) Write(p []byte) (int, error) {
+	g <- struct{}{}
+	<-g
+	return len(p), nil
+}
+
+func TestSumsIncludeACopyThatOutlastsClose(t *testing.T) {
+	eachOf(t, "rdma tcp", func(t *testing.T, network string) {
+		r, slow := newRig(t, network, 0), make(gate)
+		client, server := r.connect(t)
+		wait := inBackground(t, func() error {
+			_, err := server.WriteTo(slow)
+			expect.Error(t, err, net.ErrClosed)
+			return nil
+		})
+		_, err := client.Write([]byte{1})
+		expect.OK(t, err)
+		<-slow
+		expect.OK(t, server.Close())
+		if s := r.listener.Stats(); s.Conns != 0 || s.PinnedBytes != 0 {
+			t.Errorf("after Close the listener has %+v", s)
+		}
+		slow <- struct{}{}
+		wait()
+		if own, sum := server.Stats(), r.listener.Stats(); sum.BytesReceived != 1 || !reflect.DeepEqual(own, sum) {
+			t.Errorf("the listener has\n%+v, and its only connection\n%+v, want 1 byte in both", sum, own)
+		}
+	})
+}
+
+func TestAProxyCountsAnErrorOnce(t *testing.T) {
+	skipInShortGuest(t)
+	r := newRig(t, "auto", 0)
+	for _, networks := range [][2]string{{"tcp", "tcp"}, {"tcp", "rdma"}, {"rdma", "tcp"}, {"rdma", "rdma"}} {
+		r.network = networks[0]
+		_, in := r.connect(t)
+		r.network = networks[1]
+		out, _ := r.connect(t)
+		expect.OK(t, in.SetReadDeadline(time.Unix(1, 0)))
+		_, err := out.ReadFrom(in)
+		expect.Error(t, err, os.ErrDeadlineExceeded)
+		_, err = in.WriteTo(out)
+		expect.Error(t, err, os.ErrDeadlineExceeded)
+		_, err = out.ReadFrom(iotest.ErrReader(io.ErrNoProgress))
+		expect.Error(t, err, io.ErrNoProgress)
+
+		source, target := in.Stats().Errors, out.Stats().Errors
+		if networks == [2]string{"tcp", "tcp"} { // a splice does not say which side has failed
+			source, target = tally.Merge(source, target), nil
+		}
+		if !reflect.DeepEqual(source, map[string]uint64{"timeout": 2}) || target != nil {
+			t.Errorf("%v: the source counts %v and the target %v, want only the source's two timeouts", networks, source, target)
+		}
+	}
 }

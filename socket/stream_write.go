@@ -96,10 +96,10 @@ func (s *stream) Write(p []byte) (int, error) {
 	w := &s.out
 	w.mu.Lock()
 	n, err := w.write(p)
-	w.unlock()
 	if n > 0 {
-		s.meter.sent.copied(int64(n))
+		s.meter.sent.copied(int64(n)) // under the lock, which Close takes before the meter leaves the totals
 	}
+	w.unlock()
 	if err != nil {
 		err = s.explain(&w.direction, err)
 	}
