@@ -64,7 +64,7 @@ func Listen(addr string, config Config) (*Listener, error) {
 	l, settings := &Listener{totals: new(totals), outer: config.totals()}, config.session()
 	settings.HandshakeFailed = func(err error) {
 		l.totals.failedHandshakes.Add(err)
-		l.outer.failedHandshakes.Add(err)
+		l.outer.handshakeFailed(err)
 	}
 	listener, err := session.Listen(addr, settings)
 	if err != nil {

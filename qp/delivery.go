@@ -49,7 +49,7 @@ func (d *Domain) Recv(ctx context.Context) (Delivery, error) {
 		delivery.Message, delivery.Data = Message{Len: len(a.Data), Imm: a.Imm, HasImm: a.HasImm, IsWrite: a.IsWrite}, a.Data
 		delivery.lease = loans.Grant(loan{a.Conn, a.Message})
 	} else if a.Err != io.EOF {
-		delivery.Conn.meter.errors.Add(a.Err)
+		delivery.Conn.meter.failed(a.Err)
 	}
 	return delivery, nil
 }

@@ -57,7 +57,7 @@ func (c *Conn) failed(op string, err error) error {
 	if err == io.EOF {
 		return err
 	}
-	c.meter.errors.Add(err)
+	c.meter.failed(err)
 	return fmt.Errorf("%s: %w", op, err)
 }
 
@@ -66,7 +66,7 @@ func concludeHandshake(conn *session.Conn, err error, config *Config) (*Conn, er
 	if err == nil {
 		return newConn(conn, config.totals()), nil
 	}
-	config.totals().failedHandshakes.Add(err)
+	config.totals().handshakeFailed(err)
 	if rejected, is := errors.AsType[*session.RejectError](err); is {
 		return nil, &RejectError{Reason: rejected.Reason, text: err.Error()}
 	}

@@ -35,8 +35,9 @@ type Stats struct {
 	// The memory of a Domain counts only in the Stats of that Domain, and in TotalStats.
 	PinnedBytes int
 
-	// Errors counts the calls on connections that returned an error other than io.EOF. Its keys are causes
-	// such as "timeout", "peer_closed" and "retry_exceeded", which docs/metrics.md lists. It is nil if there are none.
+	// Errors counts the calls on connections that returned an error other than io.EOF, until the program closes the
+	// connection. Its keys are causes such as "timeout", "peer_closed" and "retry_exceeded", which docs/metrics.md lists.
+	// It is nil if there are none.
 	Errors map[string]uint64
 	// FailedHandshakes counts, by cause, the calls of Dial and Handshake that failed, and the dialers that a Listener failed to connect.
 	FailedHandshakes map[string]uint64
@@ -49,7 +50,11 @@ func (c *Conn) Stats() Stats { return c.meter.Snapshot().export() }
 func (l *Listener) Stats() Stats { return l.totals.Snapshot().export() }
 
 // Stats returns the sum over the domain's connections, including closed ones, and over the handshakes that named the domain.
-func (d *Domain) Stats() Stats { return (*domainSource)(d).Snapshot().export() }
+func (d *Domain) Stats() Stats {
+	sum := (*domainSource)(d).Snapshot()
+	sum.failedHandshakes = d.totals.failedHandshakes.Snapshot()
+	return sum.export()
+}
 
 // TotalStats returns the sum over all that this package has made in the process, including what is closed.
 func TotalStats() Stats { return processTotals.Snapshot().export() }
@@ -93,6 +98,15 @@ func (t *totals) Snapshot() counts {
 	return sum
 }
 
+// handshakeFailed counts a failure in the totals of a Domain or of the process. The process counts each failure
+// for itself, because a handshake can fail after its Domain has been closed.
+func (t *totals) handshakeFailed(err error) {
+	t.failedHandshakes.Add(err)
+	if t != &processTotals {
+		processTotals.failedHandshakes.Add(err)
+	}
+}
+
 // totals returns where the connections that are made with c are counted.
 func (c *Config) totals() *totals {
 	if c.Domain != nil && c.Domain.totals != nil {
@@ -116,6 +130,14 @@ func newMeter(conn *session.Conn, totals []*totals) *meter {
 	return m
 }
 
+// failed counts the error of a call, unless the program has closed the connection. Those errors say
+// nothing about the peer or the network, and would reach the totals only if they came before close.
+func (m *meter) failed(err error) {
+	if !m.conn.IsClosed() {
+		m.errors.Add(err)
+	}
+}
+
 // close leaves the last counts with the totals.
 func (m *meter) close() {
 	for _, t := range m.totals {
@@ -134,11 +156,11 @@ func (m *meter) Snapshot() counts {
 	return own
 }
 
-// A domainSource is a Domain as a member of the process's totals.
+// A domainSource is a Domain as a member of the process's totals. It leaves out the failed handshakes.
 type domainSource Domain
 
 func (d *domainSource) Snapshot() counts {
-	sum := d.totals.Snapshot()
+	sum, _ := d.totals.members.Total()
 	sum.pinnedBytes = d.domain.PinnedBytes()
 	return sum
 }

@@ -5,12 +5,14 @@ import (
 	"errors"
 	"io"
 	"maps"
+	"net/netip"
 	"reflect"
 	"testing"
 
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/qp"
+	"github.com/pureverbs/pureverbs/rdmatest"
 	"github.com/pureverbs/pureverbs/uverbs"
 	"github.com/pureverbs/pureverbs/work"
 )
@@ -182,5 +184,45 @@ func TestSumsKeepWhatIsClosed(t *testing.T) {
 	clear(after.FailedHandshakes)
 	if maps.Equal(qp.TotalStats().FailedHandshakes, after.FailedHandshakes) {
 		t.Error("a snapshot shares its map with the counters")
+	}
+}
+
+func TestCallsThatTheProgramEndsByClosingAreNoErrors(t *testing.T) {
+	ctx := testbed.Context(t)
+	client, _ := pair(t, qp.Config{}, qp.Config{})
+	received := background(func() error {
+		_, err := client.Recv(ctx, nil)
+		return err
+	})
+	expect.OK(t, client.Close())
+	expect.Error(t, received(), uverbs.ErrClosed)
+	expect.Error(t, client.Send(ctx, nil), uverbs.ErrClosed)
+	wantStats(t, "the client", client.Stats(), qp.Stats{})
+}
+
+func TestGaugesReturnWhenTheDeviceIsClosedFirst(t *testing.T) {
+	before := qp.TotalStats()
+	device := rdmatest.NewFabric(t).NewDevice(netip.MustParseAddr("10.0.0.1"))
+	domain, err := qp.NewDomain(device, qp.DomainConfig{})
+	expect.OK(t, err)
+	_, err = qp.Loopback(qp.Config{Domain: domain})
+	expect.OK(t, err)
+	conn, err := qp.Loopback(qp.Config{Device: device})
+	expect.OK(t, err)
+	_, _, _ = device.Close(), domain.Close(), conn.Close() // only the gauges matter here
+	if after := qp.TotalStats(); after.Conns != before.Conns || after.PinnedBytes != before.PinnedBytes {
+		t.Errorf("the process went from\n%+v to\n%+v", before, after)
+	}
+}
+
+func TestAHandshakeInAClosedDomainCountsInTheProcess(t *testing.T) {
+	a, b := testbed.Pair(t)
+	domain, listener := newDomain(t, a, qp.DomainConfig{}), listen(t, b, qp.Config{})
+	expect.OK(t, domain.Close())
+	before := qp.TotalStats().FailedHandshakes["closed"]
+	_, err := qp.Dial(testbed.Context(t), listener.Addr().String(), qp.Config{Domain: domain})
+	expect.Error(t, err, uverbs.ErrClosed)
+	if own, all := domain.Stats().FailedHandshakes["closed"], qp.TotalStats().FailedHandshakes["closed"]-before; own != 1 || all != 1 {
+		t.Errorf("the domain counts %d failed handshakes and the process %d, want 1", own, all)
 	}
 }
