@@ -10,9 +10,10 @@
 //
 // # Collectives and teams
 //
-// A collective is a call that all members make, in the same order and with the same arguments. The collectives are New,
-// [AllReduce], [ReduceScatter], and the methods Alloc, Free, Barrier, Broadcast, AllGather, Collect, AllToAll,
-// SplitStrided and Split2D. A team is a subset of the members that runs collectives by itself; see [Heap.SplitStrided].
+// A collective is a call that all members make, in the same order and with the same arguments, except where a
+// call says that one of its blocks may differ. The collectives are New, [AllReduce], [ReduceScatter], and the methods
+// Alloc, Free, Barrier, Broadcast, AllGather, Collect, AllToAll, SplitStrided and Split2D. A team is a subset of the
+// members that runs collectives by itself; see [Heap.SplitStrided].
 //
 // A collective first completes this member's transfers on all lanes. The members then compare their arguments, so
 // one member's mistake is an error for all, and leaves the heap usable. The exception is Barrier: if one

@@ -21,7 +21,8 @@ func concatenate(dst Block, parts [][]byte) {
 }
 
 // AllGather puts the src of every member of the team, in the order of their ranks, at the start of every member's dst.
-// src must have the same size on all members. It must either lie outside the range that is filled, or be this member's own part of it.
+// All members pass the same dst. Each may pass a different block as src, but of the same size. src must either lie
+// outside the range that is filled, or be this member's own part of it.
 func (h *Heap) AllGather(ctx context.Context, dst, src Block) error {
 	t := h.team
 	return t.inTurnIfSpoken(ctx, "all-gather", func() error {
@@ -114,7 +115,7 @@ func layOut(sizes [][]byte, capacity int) []int {
 
 // AllToAll divides src into equal parts, one for each member of the team in the order of their ranks, and
 // sends each member its part. Part j of member i's src becomes part i of member j's dst. dst must be
-// at least as large as src, and the two must not overlap.
+// at least as large as src, and the two must not overlap. All members pass the same dst, and a src of the same size.
 func (h *Heap) AllToAll(ctx context.Context, dst, src Block) error {
 	t := h.team
 	return t.inTurnIfSpoken(ctx, "all-to-all", func() error {

@@ -138,6 +138,7 @@ func AllReduce[T Number](ctx context.Context, h *Heap, block Block, reduction Re
 // ReduceScatter combines the src of all members of the team as [AllReduce] does, but gives each member only one part of the result.
 // It divides src into equal parts, one for each member in the order of their ranks, and puts this member's part of the result
 // at the start of dst. That range must either lie outside src, which then does not change, or be this member's own part of src.
+// All members pass the same src, but each may pass a different dst.
 func ReduceScatter[T Number](ctx context.Context, h *Heap, dst, src Block, reduction Reduction) error {
 	t := h.team
 	return t.inTurnIfSpoken(ctx, "reduce-scatter", func() error {

@@ -86,7 +86,7 @@ func (h *Heap) Rank() int {
 func (h *Heap) Members() []int { return slices.Clone(h.team.ranks) }
 
 // Translate returns the rank that a member of h's team has in the team of another handle on the same
-// heap, or -1 unless it is in both. Errors name a member that has failed, or made another call, by its rank in the whole heap.
+// heap, or -1 unless it is in both.
 func (h *Heap) Translate(rank int, to *Heap) int {
 	index := slices.Index(h.team.ranks, rank)
 	if index < 0 || to == nil || to.team.heap != h.team.heap {
@@ -105,6 +105,8 @@ func (h *Heap) Translate(rank int, to *Heap) int {
 // The result is a handle on the same heap and lane, whose collectives involve only the new team, and whose calls all
 // take ranks in that team. A member that is not in the team gets a handle with a Rank of -1, on which transfers and
 // collectives fail. Close frees a team, and so does closing the heap.
+//
+// When a member fails or makes a different call, the error names it by its rank in the whole heap. [Heap.Translate] gives its rank in the team.
 func (h *Heap) SplitStrided(ctx context.Context, start, stride, size int) (team *Heap, err error) {
 	t := h.team
 	err = t.inTurnIfSpoken(ctx, "split off a team", func() error {
