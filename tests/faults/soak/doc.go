@@ -19,6 +19,6 @@
 //   - an impairment, kill or outage that met no traffic;
 //   - an error in a session that nothing disturbed, or a worker that gets no data across in a period without faults;
 //   - a worker that makes no progress for two minutes;
-//   - growth beyond the first cycle's end by more than 8 descriptors, mappings, goroutines or kernel objects, or 2 MiB of heap;
+//   - growth beyond the first cycle's end by more than 8 descriptors, mappings, goroutines, kernel objects or connections in TotalStats, or 2 MiB of heap;
 //   - anything that is left at the end, or in a guest a warning of the kernel's.
 package soak

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/qp"
+	"github.com/pureverbs/pureverbs/socket"
 )
 
 const (
@@ -45,6 +47,7 @@ func (w *watchdog) feed() time.Duration {
 // usage is what the process holds at rest.
 type usage struct {
 	descriptors, mappings, goroutines, kernelObjects int
+	conns                                            int // that TotalStats counts as open
 	heap                                             uint64
 }
 
@@ -62,6 +65,7 @@ func (s *soak) measure() (u usage) {
 		}
 	}
 	u.kernelObjects += s.deviceObjects()
+	u.conns = qp.TotalStats().Conns + socket.TotalStats().Conns
 	runtime.GC()
 	runtime.GC() // the first only moves the contents of pools aside
 	var stats runtime.MemStats
@@ -87,12 +91,12 @@ func collections() uint32 {
 }
 
 func (u usage) String() string {
-	return fmt.Sprintf("%d descriptors, %d mappings, %d goroutines, %d kernel objects, %d KiB of heap",
-		u.descriptors, u.mappings, u.goroutines, u.kernelObjects, u.heap>>10)
+	return fmt.Sprintf("%d descriptors, %d mappings, %d goroutines, %d kernel objects, %d connections, %d KiB of heap",
+		u.descriptors, u.mappings, u.goroutines, u.kernelObjects, u.conns, u.heap>>10)
 }
 
 func (u usage) exceeds(first usage) bool {
-	grown := max(u.descriptors-first.descriptors, u.mappings-first.mappings, u.goroutines-first.goroutines, u.kernelObjects-first.kernelObjects)
+	grown := max(u.descriptors-first.descriptors, u.mappings-first.mappings, u.goroutines-first.goroutines, u.kernelObjects-first.kernelObjects, u.conns-first.conns)
 	return grown > spareResources || u.heap > first.heap+spareHeap
 }
 
