@@ -136,7 +136,7 @@ type meter struct {
 
 // join makes the meter part of the process's totals, and of any others.
 func (m *meter) join(others ...*totals) {
-	m.totals = append(others, &processTotals)
+	m.totals = append([]*totals{&processTotals}, others...)
 	for _, t := range m.totals {
 		t.Join(m)
 	}

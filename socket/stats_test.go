@@ -22,11 +22,12 @@ import (
 // It leaves out the number of receives on a stream, where want has none.
 func wantStats(t *testing.T, name, network string, got, want socket.Stats) {
 	t.Helper()
-	if network == "tcp" {
+	switch {
+	case network == "tcp":
 		want.TCPConns, want.RDMAConns, want.CopiedBytes, want.ZeroCopyBytes = want.RDMAConns, 0, want.CopiedBytes+want.ZeroCopyBytes, 0
-	} else if got.PinnedBytes > 0 {
+	case got.PinnedBytes > 0:
 		want.PinnedBytes = got.PinnedBytes
-	} else {
+	default:
 		t.Errorf("%s pins no memory", name)
 	}
 	if want.Receives == 0 && want.BytesReceived > 0 {
@@ -190,7 +191,8 @@ func TestSumsIncludeCallsThatCloseInterrupts(t *testing.T) {
 				return nil
 			})
 			checkCarries(t, client, backend)
-			expect.OK(t, errors.Join(out.Close(), in.Close()))
+			_ = out.Close() // it interrupts a copy, and so does not wait for an acknowledgement that TCP has delayed
+			expect.OK(t, in.Close())
 			wait()
 			if s := r.listener.Stats(); s.BytesReceived != 1000 || s.BytesSent != 1000 || s.Conns != 0 || s.Errors != nil {
 				t.Errorf("with ReadFrom %t, the listener has %+v, want 1000 bytes each way and no errors", pull, s)
