@@ -14,7 +14,6 @@ import (
 	"github.com/pureverbs/pureverbs/internal/engine/session"
 	"github.com/pureverbs/pureverbs/internal/fault"
 	"github.com/pureverbs/pureverbs/internal/fifo"
-	"github.com/pureverbs/pureverbs/internal/tally"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
@@ -32,7 +31,7 @@ type Engine struct {
 	watchers sync.WaitGroup
 	close    func() error
 
-	errors, railFailures, failedHandshakes tally.Errors
+	failures failures
 
 	// Locks are taken in this order: registering, mu, a Peer's mu, and a Peer's outbox. Adding or removing a segment
 	// holds registering shared. A port that gains or loses its device holds it exclusively.

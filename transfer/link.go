@@ -198,8 +198,7 @@ func (l *link) fail(cause error) {
 	if l.peer.err == nil {
 		l.rail.err = cause
 		if slices.Contains(l.peer.up, l) {
-			l.peer.railFailures.Add(cause)
-			l.peer.engine.railFailures.Add(cause)
+			l.peer.countFailure(failedRail, cause)
 		}
 	}
 	l.withdraw()

@@ -25,7 +25,7 @@ func (e *Engine) Serve(l net.Listener) error {
 		switch {
 		case err == nil:
 			if _, err := e.newPeer(conn, false); err != nil {
-				e.failedHandshakes.Add(err)
+				e.countFailure(failedHandshake, err)
 				e.config.Logger.Warn("transfer turns a peer away", "peer", conn.RemoteAddr(), "error", err)
 			}
 		case e.ctx.Err() != nil:
@@ -44,7 +44,7 @@ func (e *Engine) Serve(l net.Listener) error {
 func (e *Engine) Dial(ctx context.Context, address string) (*Peer, error) {
 	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
 	if err != nil {
-		e.failedHandshakes.Add(err)
+		e.countFailure(failedHandshake, err)
 		return nil, fmt.Errorf("transfer: %w", err)
 	}
 	return e.Attach(ctx, conn)
@@ -62,7 +62,7 @@ func (e *Engine) Attach(ctx context.Context, conn net.Conn) (*Peer, error) {
 		p.end(err)
 		<-p.done
 	}
-	e.failedHandshakes.Add(err)
+	e.countFailure(failedHandshake, err)
 	return nil, fmt.Errorf("transfer: connect to %v: %w", conn.RemoteAddr(), err)
 }
 

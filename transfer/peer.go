@@ -12,7 +12,6 @@ import (
 
 	"github.com/pureverbs/pureverbs/internal/engine/reactor"
 	"github.com/pureverbs/pureverbs/internal/fault"
-	"github.com/pureverbs/pureverbs/internal/tally"
 )
 
 // A Peer is another engine, to which this one is connected. Either side can open the other's segments and submit
@@ -36,7 +35,7 @@ type Peer struct {
 	// closingInbound keeps a release from being confirmed while another goroutine is still closing its target.
 	closingInbound sync.Mutex
 
-	errors, railFailures tally.Errors
+	failures failures
 
 	// The engine's mu guards these.
 	granted map[uint64]*Segment // what the peer has opened
@@ -46,7 +45,7 @@ type Peer struct {
 	mu        sync.Mutex
 	err       error
 	attaching bool   // Attach has not returned the peer yet
-	counts    counts // without the maps, and what snapshot works out
+	counts    counts // without the maps, and without what snapshot works out
 	theirs    []peerPort
 	calls     map[uint32]answer
 	lastCall  uint32

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/pureverbs/pureverbs/internal/fault"
+	"github.com/pureverbs/pureverbs/internal/tally"
 )
 
 // A Rail is a snapshot of the path from a local port to one of a peer's ports.
@@ -97,7 +98,8 @@ func (p *Peer) troubleOf(r *rail) error {
 
 // withRails adds to cause what is wrong with each rail. The caller holds mu.
 func (p *Peer) withRails(cause error) error {
-	texts, causes := []string{cause.Error()}, []error{cause}
+	countedAs := tally.NewError(tally.Cause(cause), cause.Error()) // or Stats could count a rail's trouble instead
+	texts, causes := []string{cause.Error()}, []error{countedAs, cause}
 	for _, r := range p.listRails() {
 		if r.Err != nil && r.Err != p.err {
 			name := strings.TrimSuffix(r.Local+" to "+r.Remote, " to ")

@@ -132,7 +132,7 @@ func (e *Engine) add(s *Segment) (*Segment, error) {
 
 func (e *Engine) cannotRegister(name string, cause error) error {
 	err := fmt.Errorf("transfer: register segment %.*q: %w", maxName, name, cause)
-	e.errors.Add(err)
+	e.countFailure(failedCall, err)
 	return err
 }
 

@@ -14,7 +14,8 @@ import (
 type Stats struct {
 	_ struct{}
 
-	// Peers is a gauge of the connected peers, and Rails one of the rails that can take this side's requests.
+	// Peers is a gauge of the connected peers. Rails is a gauge of the rails that can take this
+	// side's requests, so it stays 0 on a side that neither dials nor opens a segment.
 	Peers, Rails int
 
 	// Batches counts this side's batches that have succeeded. Writes and Reads count their requests, with one
@@ -26,14 +27,16 @@ type Stats struct {
 	NotificationsSent, NotificationsReceived uint64
 	// CreditStall is how long notifications were held back because their receiver had not collected earlier ones.
 	CreditStall time.Duration
-	// PinnedBytes is a gauge of the registered memory, counted once for each port. It is 0 for a Peer.
+	// PinnedBytes is a gauge of the host memory that is registered: the segments, and 8 KiB
+	// of the engine's own, both counted once for each port. It is 0 for a Peer.
 	PinnedBytes int
 
-	// RailFailures counts the times that a working rail has failed. The other rails take over, so batches may still succeed.
+	// RailFailures counts the times that a working rail has failed. The other rails take over, so batches may still
+	// succeed. The cause "segment_closed" means that the peer has cut the rail, as Segment.Close describes.
 	RailFailures map[string]uint64
 	// RetriedBytes counts the data that was in flight on a rail when that failed, and was queued again.
 	RetriedBytes uint64
-	// FailedPeers counts the peers that went silent, died or broke the protocol.
+	// FailedPeers counts the peers that went silent, died or broke the protocol. One that closes has not failed.
 	FailedPeers uint64
 	// Errors counts the batches that failed or could not be submitted, and the segments that could not be opened or registered.
 	Errors map[string]uint64
@@ -42,7 +45,7 @@ type Stats struct {
 	FailedHandshakes map[string]uint64
 }
 
-// counts is Stats with the method that a sum needs.
+// counts is Stats with the method that a sum needs. Its maps stay nil, since failures has those.
 type counts Stats
 
 func (c *counts) Add(more counts) {
@@ -57,28 +60,49 @@ func (c *counts) Add(more counts) {
 	c.NotificationsReceived += more.NotificationsReceived
 	c.CreditStall += more.CreditStall
 	c.PinnedBytes += more.PinnedBytes
-	c.RailFailures = tally.Merge(c.RailFailures, more.RailFailures)
 	c.RetriedBytes += more.RetriedBytes
 	c.FailedPeers += more.FailedPeers
-	c.Errors = tally.Merge(c.Errors, more.Errors)
-	c.FailedHandshakes = tally.Merge(c.FailedHandshakes, more.FailedHandshakes)
 }
 
-var allEngines tally.Sum[counts, *counts]
+// A failureKind chooses one of the maps of Stats.
+type failureKind int
+
+const (
+	failedCall failureKind = iota
+	failedRail
+	failedHandshake
+	failureKinds
+)
+
+// failures holds the maps of Stats. Each failure is added at once to those of its peer, its engine and the
+// process, because a call can still fail after its engine has forgotten the peer, or has itself been closed.
+type failures [failureKinds]tally.Errors
+
+func (f *failures) addTo(c counts) Stats {
+	c.Errors, c.RailFailures, c.FailedHandshakes = f[failedCall].Snapshot(), f[failedRail].Snapshot(), f[failedHandshake].Snapshot()
+	return Stats(c)
+}
+
+var (
+	allEngines  tally.Sum[counts, *counts]
+	allFailures failures
+)
 
 // TotalStats returns the sum over all engines of the process, including those that were closed.
 func TotalStats() Stats {
 	total, _ := allEngines.Total()
-	return Stats(total)
+	return allFailures.addTo(total)
 }
 
 // An engineSource is an Engine as a member of allEngines.
 type engineSource struct{ *Engine }
 
-func (e engineSource) Snapshot() counts { return counts(e.Stats()) }
+func (e engineSource) Snapshot() counts { return e.snapshot() }
 
 // Stats returns the engine's counters, which include those of the peers that have gone. It also works after Close.
-func (e *Engine) Stats() Stats {
+func (e *Engine) Stats() Stats { return e.failures.addTo(e.snapshot()) }
+
+func (e *Engine) snapshot() counts {
 	e.mu.Lock()
 	total := e.departed
 	for p := range e.peers {
@@ -90,18 +114,12 @@ func (e *Engine) Stats() Stats {
 			total.PinnedBytes += verbs.Regions(a.pd).PinnedBytes()
 		}
 	}
-	total.Errors, total.RailFailures, total.FailedHandshakes = e.errors.Snapshot(), e.railFailures.Snapshot(), e.failedHandshakes.Snapshot()
-	return Stats(total)
+	return total
 }
 
 // Stats returns the counters of the traffic with this peer. It also works after the peer has gone.
-func (p *Peer) Stats() Stats {
-	stats := Stats(p.snapshot())
-	stats.Errors, stats.RailFailures = p.errors.Snapshot(), p.railFailures.Snapshot()
-	return stats
-}
+func (p *Peer) Stats() Stats { return p.failures.addTo(p.snapshot()) }
 
-// snapshot leaves out the maps. The engine has its own, since calls on a peer can fail after the engine has forgotten it.
 func (p *Peer) snapshot() counts {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -119,14 +137,23 @@ func (p *Peer) snapshot() counts {
 	return c
 }
 
-// countError returns err.
+func (e *Engine) countFailure(kind failureKind, err error) {
+	e.failures[kind].Add(err)
+	allFailures[kind].Add(err)
+}
+
+func (p *Peer) countFailure(kind failureKind, err error) {
+	p.failures[kind].Add(err)
+	p.engine.countFailure(kind, err)
+}
+
+// countError counts a failed batch or Open, and returns err.
 func (p *Peer) countError(err error) error {
-	p.errors.Add(err)
-	p.engine.errors.Add(err)
+	p.countFailure(failedCall, err)
 	return err
 }
 
-// countSuccess needs the peer's mu.
+// countSuccess counts a batch that has succeeded. The caller holds the peer's mu.
 func (b *Batch) countSuccess() {
 	c := &b.peer.counts
 	c.Batches++
@@ -142,7 +169,7 @@ func (p *Peer) countEnd() {
 	case p.attaching: // Attach counts its own failure
 	case errors.Is(p.err, fault.ErrClosed):
 	case p.theirs == nil:
-		p.engine.failedHandshakes.Add(p.err)
+		p.engine.countFailure(failedHandshake, p.err)
 	case !errors.Is(p.err, ErrPeerClosed):
 		p.counts.FailedPeers++
 	}

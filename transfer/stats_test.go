@@ -168,6 +168,39 @@ func TestTotalStatsKeepClosedEngines(t *testing.T) {
 	}
 }
 
+func TestTotalStatsCountWhatFailsAfterClose(t *testing.T) {
+	r := newBed(t, ordered).newRig(1000, transfer.Config{})
+	b := r.writeAll()
+	expect.OK(t, r.a.Close())
+	before := transfer.TotalStats()
+	expect.Error(t, b.Submit(), uverbs.ErrClosed)
+	_, err := r.a.Dial(r.ctx, r.b.address)
+	expect.Error(t, err, uverbs.ErrClosed)
+	if got := transfer.TotalStats(); got.Errors["closed"]-before.Errors["closed"] != 1 || got.FailedHandshakes["closed"]-before.FailedHandshakes["closed"] != 1 {
+		t.Errorf("the process had %+v,\nand now has %+v", before, got)
+	}
+}
+
+// The batch's error also says what is wrong with each rail, but that is not why it has failed.
+func TestABatchThatCloseEndsIsNotBlamedOnAFailedRail(t *testing.T) {
+	r := newBed(t, ordered).newRig(1000, transfer.Config{})
+	r.fabric.Unplug(r.a.devices[0])
+	testbed.Await(t, "the rail to fail", func() bool { return r.a.Stats().RailFailures != nil })
+	b := r.peer.NewBatch()
+	b.Notify(nil)
+	for range 256 { // which fill the peer's queue, so that the next cannot end
+		expect.OK(t, r.run(b))
+	}
+	expect.OK(t, b.Submit())
+	expect.OK(t, r.peer.Close())
+	err := b.Wait(r.ctx)
+	expect.Error(t, err, uverbs.ErrClosed)
+	expect.Error(t, err, uverbs.ErrDeviceLost)
+	if got := r.a.Stats().Errors; !maps.Equal(got, causes{"closed": 1}) {
+		t.Errorf("got %v", got)
+	}
+}
+
 func TestUncollectedNotificationsAreACreditStall(t *testing.T) {
 	if testbed.Real() {
 		t.Skip("it needs the clock of a synctest bubble")
