@@ -24,7 +24,7 @@ type scriptedHost struct {
 
 type scriptedDevice struct {
 	index    int
-	name     string
+	name     string            // "x" and "x-twin" are both on the interface "on-x"
 	counters map[string]uint64 // nil if they cannot be read
 }
 
@@ -33,7 +33,7 @@ func (h *scriptedHost) Devices() (devices []kernel.Device, _ error) {
 		h.now, h.moments = h.moments[0], h.moments[1:]
 	}
 	for _, d := range h.now {
-		devices = append(devices, kernel.Device{Index: d.index, Name: d.name, Ports: []kernel.Port{{Number: 1, Active: true, Netdev: "on-" + d.name}}})
+		devices = append(devices, kernel.Device{Index: d.index, Name: d.name, Ports: []kernel.Port{{Number: 1, Active: true, Netdev: "on-" + strings.TrimSuffix(d.name, "-twin")}}})
 	}
 	return devices, nil
 }
@@ -105,6 +105,14 @@ func TestCountersJSONFollowsADeviceThatIsReplaced(t *testing.T) {
 `
 	if got != want {
 		t.Errorf("got\n%swant\n%s", got, want)
+	}
+}
+
+func TestCountersShowEveryDeviceOfAnInterface(t *testing.T) {
+	moment := []scriptedDevice{{1, "card", counts{}}, {2, "other", counts{}}, {3, "card-twin", counts{}}}
+	got, err := watchMoments(t, counterWatch{devices: []string{"on-card"}}, moment, moment)
+	if err != nil || strings.Count(got, "\ncard") != 2 || strings.Contains(got, "other") {
+		t.Errorf("got %v and\n%s", err, got)
 	}
 }
 

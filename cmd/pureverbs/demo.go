@@ -44,7 +44,9 @@ func newDemoCommand() *cobra.Command {
 			"after each. An operation that the device lacks is listed as such. On EFA the other operations\n" +
 			"run on SRD, its own reliable transport.\n\n" +
 			"Without a usable device, demo runs on a simulated one inside the process, and says how to get\n" +
-			"a real one. With -d it fails instead.",
+			"a real one. With -d it fails instead.\n\n" +
+			"With --json, ok says whether every operation passed, and error why not. A script that needs a\n" +
+			"real device must also check that in_process is false, or pass -d.",
 		Example: "  pureverbs demo\n  pureverbs demo -d mlx5_0 --json",
 		Args:    namedArgs(),
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -82,7 +84,10 @@ func (r *demoReport) open(name string, mayFallBack bool) (*uverbs.Device, error)
 		return nil, err
 	}
 	info := device.Info()
-	r.Device, r.Driver, r.Netdev = info.Name, info.Driver, info.Netdev
+	r.Device = info.Name
+	if !r.InProcess { // the simulation's driver and interface are made up, and could pass for the host's
+		r.Driver, r.Netdev = info.Driver, info.Netdev
+	}
 	return device, nil
 }
 

@@ -36,6 +36,16 @@ func TestDemoJSON(t *testing.T) {
 	}
 }
 
+func TestDemoJSONNamesNoDriverOrInterfaceForTheSimulation(t *testing.T) {
+	var report demoReport
+	device, err := report.open("nosuch0", true)
+	expect.OK(t, err)
+	defer device.Close()
+	if !report.InProcess || report.Driver != "" || report.Netdev != "" {
+		t.Errorf("got %+v", report)
+	}
+}
+
 func TestDemoJSONAfterAFailure(t *testing.T) {
 	got := execute(t.Context(), "demo", "--json", "-d", "nosuch0")
 	got.want(t, exitFailure)

@@ -72,12 +72,14 @@ func NewMonitor(system kernel.System, names []string) (*Monitor, error) {
 	}
 	m := &Monitor{system: system}
 	for _, name := range names {
-		device, err := find(system, devices, name)
+		found, err := find(system, devices, name)
 		if err != nil {
 			return nil, err
 		}
-		if indexOf(m.chosen, device.Name) < 0 {
-			m.chosen = append(m.chosen, device)
+		for _, device := range found {
+			if indexOf(m.chosen, device.Name) < 0 {
+				m.chosen = append(m.chosen, device)
+			}
 		}
 	}
 	m.read(devices)
@@ -88,22 +90,26 @@ func indexOf(devices []kernel.Device, name string) int {
 	return slices.IndexFunc(devices, func(device kernel.Device) bool { return device.Name == name })
 }
 
-func find(system kernel.System, devices []kernel.Device, name string) (kernel.Device, error) {
+// find returns the device with that name, or else all that the interface with that name leads to, as a bond of two cards does.
+func find(system kernel.System, devices []kernel.Device, name string) (found []kernel.Device, _ error) {
 	if i := indexOf(devices, name); i >= 0 {
-		return devices[i], nil
+		return devices[i : i+1], nil
 	}
 	host, err := routing.Survey(system, devices)
 	if err != nil {
-		return kernel.Device{}, err
+		return nil, err
 	}
-	if ports := host.Named(name); len(ports) > 0 {
-		return *ports[0].Device, nil
+	for _, port := range host.Named(name) {
+		found = append(found, *port.Device)
+	}
+	if found != nil {
+		return found, nil
 	}
 	var known []string
 	for _, device := range devices {
 		known = append(known, device.Name)
 	}
-	return kernel.Device{}, fmt.Errorf("%w: none is named %q or sits on such an interface; choose from %s", fault.ErrNoDevice, name, strings.Join(known, ", "))
+	return nil, fmt.Errorf("%w: none is named %q or sits on such an interface; choose from %s", fault.ErrNoDevice, name, strings.Join(known, ", "))
 }
 
 // Next reads every port, and compares that with the previous reading.
