@@ -25,17 +25,34 @@ type Stats struct {
 	// without an error counts as a GET, and a Reader that is read to its end as a PUT.
 	Gets, Puts uint64
 	// BytesSent and BytesReceived count the data that left and reached this side by RDMA, in transfers that
-	// ended without an error. A server sends for a GET, and a client for a PUT.
+	// ended without an error. A server sends for a GET, and a client for a PUT. A server counts what
+	// it has moved even if the handler then fails the request.
 	BytesSent, BytesReceived uint64
 	// CopiedBytes is the part of those bytes that passed through a server's own buffers, and ZeroCopyBytes is the rest.
 	CopiedBytes, ZeroCopyBytes uint64
 	// QueueStall is how long a server's transfers have waited for their turn or for a buffer, all added up.
 	QueueStall time.Duration
-	// PinnedBytes is a gauge of the registered memory: a server's own buffers and what the program has registered in its PD, or a client's Buffers.
+	// PinnedBytes is a gauge of the registered memory. For a server that is its own buffers and what
+	// the program has registered in its PD, and for a client it is the Buffers.
 	PinnedBytes int
 
-	// Fallbacks counts the requests that were meant to use RDMA, but whose data had to go as an HTTP body.
-	// A server's has one for each call that Config.OnError would get.
+	// Fallbacks counts the requests that were meant to use RDMA, but did not. A server counts one wherever it would
+	// call Config.OnError. Besides those of the device and the network, the causes are:
+	//
+	//	On a server:
+	//	not_allowed    Config.Allow returned false
+	//	too_large      the object does not fit the client's buffer
+	//	handler_fault  the handler reported success without moving the whole object
+	//
+	//	On a client:
+	//	declined       the server would not use the token, and its own Stats say why
+	//	token_ignored  the server knows nothing of tokens
+	//	error_status   the server answered with an error such as 403, so the request went again without the token
+	//	bad_reply      the server's confirmation does not fit the request
+	//	buffer_busy    the body of an earlier GET into the Buffer is still open
+	//
+	//	On both:
+	//	ineligible     a token cannot stand for the data, as Server.Handler and WithSource describe
 	Fallbacks map[string]uint64
 	// Errors counts a server's transfers that failed, and a client's requests with a token that got
 	// no response. A transfer of Handler that fails counts here and in Fallbacks.
