@@ -20,8 +20,8 @@ func TestCheckPostsWithBlueFlame(t *testing.T) {
 	process.Start(t, command+" -d mlx5_0").Wait(0)
 	after, err := control.Counters(control.AllQPs)
 	expect.OK(t, err)
-	// The test of many threads alone has 32 requests on each of 16 queue pairs. A guest's device may lack BlueFlame.
-	if copied := after.BlueFlames - before.BlueFlames; copied != 0 && copied < 32*16 {
-		t.Errorf("only %d requests went by BlueFlame", copied)
+	// The test of many threads alone has 32 requests on each of 16 queue pairs. The kernel has tried BlueFlame if the device has it.
+	if copied := after.BlueFlames - before.BlueFlames; (before.BlueFlames > 0) != (copied >= 32*16) {
+		t.Errorf("%d requests went by BlueFlame, and %d before the check", copied, before.BlueFlames)
 	}
 }

@@ -103,4 +103,4 @@ func (r report) wantPassed(t *testing.T, count int, tests ...string) {
 }
 
 // orderedTests are those that rxe and mlx5 have, and EFA lacks.
-var orderedTests = []string{"RC operations", "UC operations", "shared receive queue", "memory windows"}
+var orderedTests = []string{"RC operations", "UC operations", "shared receive queue", "memory windows", "meeting over TCP"}

@@ -67,7 +67,7 @@ type Limits struct {
 var (
 	// ErrFailed means that the check has run to its end, and has found a failure.
 	ErrFailed = errors.New("the check has failed")
-	// ErrStuck means that this rank has left the check, because its device hangs.
+	// ErrStuck means that this rank has stopped testing, because its device hangs. Closing the device may hang too.
 	ErrStuck = errors.New("a call to the RDMA driver has not returned")
 )
 
@@ -80,6 +80,14 @@ func Run(ctx context.Context, config Config) (*Report, error) {
 		return nil, err
 	}
 	defer m.close()
+	report, err := m.check(ctx, start)
+	if m.isStuck() {
+		err = errors.Join(err, m.stuck[config.Job.Rank])
+	}
+	return report, err
+}
+
+func (m *member) check(ctx context.Context, start time.Time) (*Report, error) {
 	outcome, err := m.runRounds(ctx)
 	if err != nil {
 		return nil, err
@@ -89,7 +97,7 @@ func Run(ctx context.Context, config Config) (*Report, error) {
 		own    verdict
 	)
 	if m.reports() {
-		report = outcome.report(config)
+		report = outcome.report(m.config)
 		report.Seconds = time.Since(start).Seconds()
 		own.Failures = len(report.Failures)
 	}

@@ -205,15 +205,33 @@ func TestHostsThatCannotTalkOverTCP(t *testing.T) {
 	wantFindings(t, r.Failures, "control: node0 and node1")
 }
 
-func TestAJobThatMakesNoProgressIsStuck(t *testing.T) {
+// Rank 0 is the hub and the reporter, and remains both although a call to its driver never returns.
+func TestAHungDeviceDoesNotStopTheRest(t *testing.T) {
 	t.Parallel()
-	j := &job{done: make(chan struct{})}
-	j.advance(0.5)
-	if percent, err := j.await(t.Context(), time.Hour); percent != 50 || err != nil {
-		t.Errorf("a working job is at %d%%: %v", percent, err)
+	b := newBed(t, 3, 1)
+	b.configs[0].Settings.Timeout = 3 * time.Second
+	var others sync.WaitGroup
+	defer others.Wait()
+	for _, config := range b.configs[1:] {
+		others.Go(func() {
+			_, err := Run(t.Context(), config)
+			expect.Error(t, err, ErrFailed)
+		})
 	}
-	_, err := j.await(t.Context(), tickInterval)
-	expect.Error(t, err, ErrStuck, "kernel log")
+	m, err := join(t.Context(), b.configs[0])
+	expect.OK(t, err)
+	defer m.close()
+	m.test = func(context.Context, int, int, pairtest.Config) ([]pairtest.Result, error) {
+		<-t.Context().Done()
+		return nil, nil
+	}
+	r, err := m.check(t.Context(), time.Now())
+	expect.Error(t, err, ErrFailed)
+	wantFindings(t, r.Failures, "gone at node0")
+	wantPassedRails(t, r, 1)
+	if !strings.Contains(r.Failures[0].Detail, "RDMA driver has not returned") {
+		t.Errorf("the failure is %+v", r.Failures[0])
+	}
 }
 
 func TestRanksOfOneHostTestItOnce(t *testing.T) {

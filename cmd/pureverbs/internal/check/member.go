@@ -6,9 +6,11 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
+	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/pairtest"
 	"github.com/pureverbs/pureverbs/internal/launcher"
 )
 
@@ -23,10 +25,15 @@ type member struct {
 	introductions []*introduction
 	// testers are the ranks that take part in the schedule, in order.
 	testers []int
+	// stuck has the ranks that have withdrawn.
+	stuck map[int]error
+	// test is testPair, unless a test of this package has put a faulty device in its place.
+	test func(ctx context.Context, round, partner int, config pairtest.Config) ([]pairtest.Result, error)
 }
 
 func join(ctx context.Context, config Config) (m *member, err error) {
-	m = &member{config: config, settings: config.Settings, reporter: nobody}
+	m = &member{config: config, settings: config.Settings, reporter: nobody, stuck: map[int]error{}}
+	m.test = m.testPair
 	own := introduction{Version: wireVersion, Settings: config.Settings}
 	identity := sha256.New()
 	fmt.Fprintln(identity, config.Host.Name)
@@ -80,6 +87,16 @@ func (m *member) takeRoles() error {
 }
 
 func (m *member) reports() bool { return m.reporter == m.config.Job.Rank }
+
+// isStuck reports whether this rank has withdrawn, after which any call to its devices may hang.
+func (m *member) isStuck() bool { return m.stuck[m.config.Job.Rank] != nil }
+
+// absent returns the ranks that test no more, each with the reason.
+func (m *member) absent() map[int]error {
+	absent := m.meeting.Absent()
+	maps.Copy(absent, m.stuck)
+	return absent
+}
 
 func (m *member) close() {
 	if m.door != nil {

@@ -69,10 +69,12 @@ func (m *member) runRounds(ctx context.Context) (o *outcome, err error) {
 
 	risen := map[string][]portcounters.Change{}
 	for _, port := range m.config.Ports {
-		risen[port.Name] = port.RisenErrors()
+		if !m.isStuck() {
+			risen[port.Name] = port.RisenErrors()
+		}
 	}
 	o.counters, err = gather(ctx, m, risen)
-	o.absent = m.meeting.Absent()
+	o.absent = m.absent()
 	return o, err
 }
 
@@ -87,31 +89,36 @@ func (m *member) partnerOf(s schedule, round, rank int) int {
 
 // runRound tests the rails to a partner, and returns once every rank has finished the round or is gone.
 func (m *member) runRound(ctx context.Context, round, partner int, bar *progress.Bar) (roundResult, error) {
-	if _, gone := m.meeting.Absent()[partner]; gone {
+	if m.isStuck() || m.absent()[partner] != nil {
 		partner = nobody
 	}
 	job := m.startJob(ctx, round, partner)
-	defer job.abandon(m.settings.Timeout)
+	defer job.cancel()
+	// Each step of a job has a time limit, so one that takes much longer is in a call that cannot be interrupted.
+	patience := 3 * m.settings.Timeout
 	for shown := 0; shown < finished; {
-		percent, err := job.await(ctx, 3*m.settings.Timeout)
+		all, err := exchange(ctx, m, job.await(ctx, patience))
 		if err != nil {
-			return roundResult{}, err
-		}
-		all, err := exchange(ctx, m, percent)
-		if err != nil {
-			return roundResult{}, err
-		}
-		if partner != nobody && all[partner] == nil {
 			job.cancel()
+			job.await(context.WithoutCancel(ctx), patience)
+			return roundResult{}, err
 		}
 		slowest := finished
-		for _, theirs := range all {
-			if theirs != nil {
-				slowest = min(slowest, max(*theirs, shown))
+		for rank, percent := range all {
+			if percent != nil && *percent == withdrawn {
+				m.stuck[rank] = fmt.Errorf("%w for %v", ErrStuck, patience)
+			} else if percent != nil {
+				slowest = min(slowest, max(*percent, shown))
 			}
+		}
+		if partner != nobody && (all[partner] == nil || m.stuck[partner] != nil) {
+			job.cancel()
 		}
 		bar.Add(int64(slowest - shown))
 		shown = slowest
+	}
+	if m.isStuck() {
+		return roundResult{}, nil
 	}
 	return job.result, nil
 }
@@ -134,7 +141,7 @@ func (m *member) startJob(ctx context.Context, round, partner int) *job {
 		if partner == nobody {
 			return
 		}
-		rails, err := m.testPair(ctx, round, partner, m.settings.pairConfig(j.advance))
+		rails, err := m.test(ctx, round, partner, m.settings.pairConfig(j.advance))
 		if partner < m.config.Job.Rank {
 			return // the leader reports for both
 		}
@@ -151,29 +158,18 @@ func (j *job) advance(done float64) {
 	j.stepped.Store(new(time.Now()))
 }
 
-// await returns how far the job is, after one tick or as soon as it has ended. Each step of a job has a
-// time limit, so a job that makes no progress for patience is stuck in a call that cannot be interrupted.
-func (j *job) await(ctx context.Context, patience time.Duration) (percent int, err error) {
+// await returns how far the job is, after one tick or as soon as it has ended. A job that has made no progress for patience is withdrawn.
+func (j *job) await(ctx context.Context, patience time.Duration) (percent int) {
 	select {
 	case <-j.done:
-		return finished, nil
+		return finished
 	case <-ctx.Done():
-		return 0, context.Cause(ctx)
 	case <-time.After(tickInterval):
 	}
 	if time.Since(*j.stepped.Load()) > patience {
-		return 0, fmt.Errorf("%w for %v; see the kernel log", ErrStuck, patience)
+		return withdrawn
 	}
-	return int(j.percent.Load()), nil
-}
-
-// abandon ends the job, and waits for it unless it is stuck.
-func (j *job) abandon(patience time.Duration) {
-	j.cancel()
-	select {
-	case <-j.done:
-	case <-time.After(patience):
-	}
+	return int(j.percent.Load())
 }
 
 // testPair runs on both ranks of a pair. The lower one leads, and calls at the other's door.

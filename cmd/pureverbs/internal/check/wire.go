@@ -40,5 +40,9 @@ type verdict struct {
 	Failures int `json:"failures"`
 }
 
-// finished is the percentage with which a rank says that its part in a round is over.
-const finished = 100
+// During a round, each rank's record is the percentage that it has done.
+const (
+	finished = 100
+	// withdrawn says that the rank's device hangs. The rank stays at the meeting, of which it may be the hub, and tests no more.
+	withdrawn = -1
+)

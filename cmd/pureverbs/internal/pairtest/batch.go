@@ -87,23 +87,29 @@ func (b *batch) prepare(l *lane) error {
 	return err
 }
 
-// fill gives both areas a new pattern. The peer's is its complement, so every byte that arrives changes every bit.
+// fill gives both areas a new pattern.
 func (l *lane) fill(span int) {
 	if l.own == nil {
 		l.own, l.theirs, l.want = make([]byte, l.area), make([]byte, l.area), make([]byte, l.area)
 	}
-	l.stage.batches++
-	pattern, leaders, followers := rand.NewPCG(l.stage.batches, uint64(span)), l.own, l.theirs
-	if !l.stage.leads {
-		leaders, followers = followers, leaders
-	}
-	for at := 0; at < span; at += wordSize {
-		word := pattern.Uint64()
-		binary.LittleEndian.PutUint64(leaders[at:], word)
-		binary.LittleEndian.PutUint64(followers[at:], ^word)
-	}
+	l.stage.nextPatterns(l.own[:span], l.theirs[:span])
 	for _, area := range [][]byte{l.source(), l.sink(), l.want} {
 		copy(area, l.own[:span])
+	}
+}
+
+// nextPatterns fills whole words with this host's pattern, and with the peer's.
+// One is the complement of the other, so a byte that arrives changes every bit.
+func (s *stage) nextPatterns(own, theirs []byte) {
+	s.patterns++
+	random, leaders, followers := rand.NewPCG(s.patterns, uint64(len(own))), own, theirs
+	if !s.leads {
+		leaders, followers = followers, leaders
+	}
+	for at := 0; at < len(own); at += wordSize {
+		word := random.Uint64()
+		binary.LittleEndian.PutUint64(leaders[at:], word)
+		binary.LittleEndian.PutUint64(followers[at:], ^word)
 	}
 }
 

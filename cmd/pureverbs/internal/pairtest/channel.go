@@ -43,7 +43,7 @@ type stage struct {
 	watchdog *time.Timer
 	values   chan json.RawMessage
 	closers  []io.Closer
-	batches  uint64 // so far; it varies their patterns
+	patterns uint64 // made so far; the count seeds the next
 }
 
 var (

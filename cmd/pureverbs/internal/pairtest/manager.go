@@ -101,13 +101,6 @@ func (r *rail) throughManager(s *stage) (err error) {
 	return l.exchangeAll(l.pack([]request{{op: work.OpRead, size: size}, {op: work.OpWrite, size: size}, {op: work.OpSend, size: size}}))
 }
 
-func (l *lane) managedParams() cm.Params {
-	return cm.Params{QP: uverbs.ConnectConfig{
-		Path:       uverbs.Path{TrafficClass: l.rail.config.Path.TrafficClass, ServiceLevel: l.rail.config.Path.ServiceLevel},
-		AckTimeout: l.rail.settings.AckTimeout, MTU: l.rail.settings.MTU,
-	}}
-}
-
 // withZone makes a link-local address one of the rail's interface.
 func (l *lane) withZone(addr netip.Addr, port uint16) netip.AddrPort {
 	if routing.NeedsZone(addr) {
@@ -130,7 +123,7 @@ func (l *lane) accept(ends managedEnds) error {
 		return err
 	}
 	l.stage.closeLater(conn)
-	return conn.Accept(l.stage.ctx, l.qp, l.managedParams())
+	return conn.Accept(l.stage.ctx, l.qp, cm.Params{QP: l.rail.userSettings()})
 }
 
 func (l *lane) dial(ends managedEnds) error {
@@ -143,5 +136,5 @@ func (l *lane) dial(ends managedEnds) error {
 		return err
 	}
 	l.stage.closeLater(conn)
-	return conn.Connect(l.stage.ctx, l.qp, l.managedParams())
+	return conn.Connect(l.stage.ctx, l.qp, cm.Params{QP: l.rail.userSettings()})
 }

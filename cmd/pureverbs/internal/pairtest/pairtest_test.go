@@ -46,7 +46,7 @@ func testPair(t *testing.T, leader, follower *uverbs.Device) (result Result) {
 
 func TestEveryKindOfDevicePasses(t *testing.T) {
 	const first, last = "small message, full packet, ", ", many threads, whole at completion, latency, bandwidth"
-	const ordered = "UC operations, UD operations, shared receive queue, memory windows, connection manager"
+	const ordered = "UC operations, UD operations, shared receive queue, memory windows, connection manager, meeting over TCP"
 	efa := func(config rdmatest.EFAConfig) func(*rdmatest.Fabric, netip.Addr) *uverbs.Device {
 		return func(f *rdmatest.Fabric, addr netip.Addr) *uverbs.Device { return f.NewEFA(addr, config) }
 	}

@@ -91,6 +91,7 @@ func (r *rail) tests() (list []test) {
 	add(r.reliable == uverbs.RC && r.own.SRQ && r.theirs.SRQ, "shared receive queue", r.sharedReceives)
 	add(r.supports(uverbs.RC, work.OpBind), "memory windows", r.windows)
 	add(r.reliable == uverbs.RC && len(r.own.IPs) > 0 && len(r.theirs.IPs) > 0, "connection manager", r.throughManager)
+	add(r.reliable == uverbs.RC, "meeting over TCP", r.byHandshake)
 	add(true, "many threads", r.manyThreads)
 	add(true, "whole at completion", r.wholeAtCompletion)
 	add(true, "latency", r.latency)
@@ -161,6 +162,12 @@ func (r *rail) agree(s *stage, ports []*Port, offers []offer) (err error) {
 		r.warn("the two ports have the MTUs %d and %d, so both use the smaller; give their interfaces the same", r.settings.MTU, max(r.own.MTU, r.theirs.MTU))
 	}
 	return nil
+}
+
+// userSettings are for a connection whose path the library chooses.
+func (r *rail) userSettings() uverbs.ConnectConfig {
+	path := uverbs.Path{TrafficClass: r.config.Path.TrafficClass, ServiceLevel: r.config.Path.ServiceLevel}
+	return uverbs.ConnectConfig{Path: path, AckTimeout: r.settings.AckTimeout, MTU: r.settings.MTU}
 }
 
 func operationsOf(device *uverbs.Device) map[string]uint32 {

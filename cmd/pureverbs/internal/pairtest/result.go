@@ -54,6 +54,7 @@ const (
 	CauseStalled     Cause = "stalled"            // a rail that had worked has stopped answering
 	CauseLost        Cause = "lost"               // messages of an unreliable transport do not arrive
 	CauseManager     Cause = "connection_manager" // the kernel's connection manager does not connect
+	CauseHandshake   Cause = "handshake"          // the library's own handshake does not connect
 	CauseRequest     Cause = "request"            // the device has failed a request
 	CauseCorrupt     Cause = "corrupt"            // data or a completion is wrong
 	CauseIncomplete  Cause = "incomplete"         // a completion was visible before its data
@@ -129,7 +130,7 @@ func remedy(cause Cause, linkLayer string) string {
 		return "the path drops packets; look at the error counters and at the switches' drops" + pick(", and choose a lossless class with --tclass", "", "")
 	case CauseManager:
 		return "run `pureverbs doctor` on each host with the other's address on this rail; programs that meet over TCP are not affected"
-	case CauseRequest:
+	case CauseHandshake, CauseRequest:
 		return "see the kernel log of both hosts; if that explains nothing, " + report
 	case CauseCorrupt, CauseIncomplete:
 		return "do not trust this rail with data; " + pick(compare, compare, "move to another instance, and if that fails too, "+report)

@@ -29,6 +29,7 @@ func TestMessagesOfVersion1(t *testing.T) {
 	wantMessage(t, route{Leader: routeEnd{"a", leaderAddr}, Follower: routeEnd{"b", followerAddr}, PKey: 1},
 		`{"leader":{"port":"a","gid":"10.0.0.1"},"follower":{"port":"b","gid":"10.0.0.2"},"pkey":1}`)
 	wantMessage(t, abilities{1024, map[string]uint32{"RC": 3}, true, []netip.Addr{leaderAddr}}, `{"mtu":1024,"ops":{"RC":3},"srq":true,"ips":["10.0.0.1"]}`)
+	wantMessage(t, chunk{[]byte{1}, true}, `{"data":"AQ==","done":true}`)
 	wantMessage(t, managedEnds{leaderAddr, followerAddr}, `{"leader":"10.0.0.1","follower":"10.0.0.2"}`)
 	wantMessage(t, laneAddress{uverbs.Endpoint{GID: leaderAddr, QPN: 17}, work.Remote{Addr: 1, Len: 2, Key: 3}, map[work.Op]limit{work.OpRead: {4, 5, 6}}},
 		`{"endpoint":"endpoint1:gid=10.0.0.1,lid=0,qpn=17,psn=0x0,qkey=0x0,mtu=0,reads=0","region":"region1:addr=0x1,len=2,key=0x3",`+
