@@ -1,6 +1,7 @@
 package main
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -36,9 +37,10 @@ func TestCheckReportIsShortAndPrintable(t *testing.T) {
 	for range maxListedPairs + 3 {
 		finding.Pairs = append(finding.Pairs, pair)
 	}
+	warnings := slices.Repeat([]check.Finding{{Cause: "down"}}, maxListedWarnings+2)
 	var out strings.Builder
-	expect.OK(t, writeCheckReport(&out, &check.Report{Failures: []check.Finding{finding}, Rails: []check.Rail{{A: pair.A, B: pair.B}}}))
-	outcome{stdout: out.String()}.want(t, 0, `failure: mtu: b\x1b[2J p\n (rank 1)`, `cause: one; two\a`, "and 3 more", "fix:   act")
+	expect.OK(t, writeCheckReport(&out, &check.Report{Failures: []check.Finding{finding}, Warnings: warnings, Rails: []check.Rail{{A: pair.A, B: pair.B}}}))
+	outcome{stdout: out.String()}.want(t, 0, `failure: mtu: b\x1b[2J p\n (rank 1)`, `cause: one; two\a`, "and 3 more", "--json lists: 2", "fix:   act")
 	if strings.ContainsAny(out.String(), "\x1b\a") {
 		t.Errorf("the report has control characters: %q", out.String())
 	}

@@ -9,8 +9,12 @@ import (
 	"github.com/pureverbs/pureverbs/cmd/pureverbs/internal/check"
 )
 
-// maxListedPairs keeps a finding short when a whole switch has failed.
-const maxListedPairs = 16
+const (
+	// maxListedPairs keeps a finding short when a whole switch has failed.
+	maxListedPairs = 16
+	// maxListedWarnings is for each cause. Every host of a large cluster may have a spare port, for one.
+	maxListedWarnings = 8
+)
 
 func writeCheckReport(w io.Writer, report *check.Report) error {
 	out := bufio.NewWriter(w) // which keeps the first error for Flush
@@ -21,8 +25,17 @@ func writeCheckReport(w io.Writer, report *check.Report) error {
 		}
 		fmt.Fprintln(out)
 	}
+	listed, unlisted := map[string]int{}, 0
 	for _, finding := range report.Warnings {
-		writeFinding(out, "warning", finding)
+		if cause := string(finding.Cause); listed[cause] < maxListedWarnings {
+			listed[cause]++
+			writeFinding(out, "warning", finding)
+		} else {
+			unlisted++
+		}
+	}
+	if unlisted > 0 {
+		fmt.Fprintf(out, "Further warnings of these kinds, which --json lists: %d\n\n", unlisted)
 	}
 	for _, finding := range report.Failures {
 		writeFinding(out, "failure", finding)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"flag"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -18,6 +19,14 @@ import (
 	"github.com/pureverbs/pureverbs/rdmatest"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
+
+// Several tests wait for a time limit to pass, and need no processor meanwhile.
+func TestMain(m *testing.M) {
+	if err := flag.Set("test.parallel", "6"); err != nil {
+		panic(err)
+	}
+	m.Run()
+}
 
 // A bed is a job whose ranks run in this process. Each rail is a fabric of its own.
 type bed struct {

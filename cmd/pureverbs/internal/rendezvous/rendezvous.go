@@ -1,5 +1,6 @@
-// Package rendezvous brings together the two ends of a test. They may start in either
-// order, meet on another network than they measure, and lose each other's host.
+// Package rendezvous connects the two ends of a test over TCP, and chooses the RDMA device of each.
+// The ends may start in either order, and may meet on another network than the one they measure.
+// Each end notices if the other's host dies.
 package rendezvous
 
 import (
