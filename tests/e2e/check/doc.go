@@ -1,2 +1,2 @@
-// Package check tests `pureverbs check` on real kernels: alone, between the cards of a model, and between separate hosts.
+// Package check tests `pureverbs check` in one guest: alone, and between two cards. Package cluster tests it between hosts.
 package check

@@ -1,4 +1,4 @@
-//go:build kernel && !cluster
+//go:build kernel
 
 package check
 
@@ -11,11 +11,28 @@ import (
 
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
+	"github.com/pureverbs/pureverbs/tests/internal/checkreport"
 	"github.com/pureverbs/pureverbs/tests/internal/process"
 	"github.com/pureverbs/pureverbs/uverbs"
 )
 
+func TestMain(m *testing.M) { testbed.Main(m) }
+
 func devices() []string { return strings.Split(os.Getenv("PUREVERBS_TEST_DEVICES"), ",") }
+
+func twoCards(t *testing.T) []string {
+	if len(devices()) < 2 {
+		t.Skip("the guest has one card")
+	}
+	return devices()[:2]
+}
+
+// slow leaves a test to the stage exhaustive.
+func slow(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it takes seconds under emulation")
+	}
+}
 
 func hostname(t *testing.T) string {
 	name, err := os.Hostname()
@@ -29,7 +46,7 @@ func testsOfTheDevice(t *testing.T) []string {
 	if !node.Device.Supports(uverbs.RC) {
 		return []string{"SRD operations"}
 	}
-	tests := slices.Clone(orderedTests)
+	tests := slices.Clone(checkreport.OrderedTests)
 	if node.Device.Supports(uverbs.DCI) {
 		tests = append(tests, "DCI operations")
 	}
@@ -39,18 +56,15 @@ func testsOfTheDevice(t *testing.T) []string {
 	return tests
 }
 
-// betweenCards runs two ranks, on the guest's first device and on its last. It returns the report of the first.
-func betweenCards(t *testing.T, status int, flags string) report {
+// betweenCards runs two ranks, on the guest's first device and on its second. It returns the report of the first.
+func betweenCards(t *testing.T, status int) checkreport.Report {
 	t.Helper()
-	names := devices()
-	if len(names) < 2 {
-		t.Skip("the guest has one card")
-	}
+	names := twoCards(t)
 	start := func(rank int, device string) *process.Process {
-		return process.Start(t, fmt.Sprintf("%s --world-size 2 --meet 127.0.0.1 --rank %d -d %s %s", command, rank, device, flags))
+		return process.Start(t, fmt.Sprintf("%s --world-size 2 --meet 127.0.0.1 --rank %d -d %s", checkreport.Command, rank, device))
 	}
-	first, second := start(0, names[0]), start(1, names[len(names)-1])
-	r := parse(t, first.Wait(status))
+	first, second := start(0, names[0]), start(1, names[1])
+	r := checkreport.Parse(t, first.Wait(status))
 	if output := second.Wait(status); output != "" {
 		t.Errorf("rank 1 has printed %s", output)
 	}
@@ -58,8 +72,9 @@ func betweenCards(t *testing.T, status int, flags string) report {
 }
 
 func TestCheckAlone(t *testing.T) {
-	r := parse(t, process.Start(t, command).Wait(0))
-	r.wantPassed(t, 2*len(devices())-1, testsOfTheDevice(t)...)
+	slow(t)
+	r := checkreport.Parse(t, process.StartContext(t.Context(), t, checkreport.Command).Wait(0))
+	r.WantPassed(t, 2*len(devices())-1, testsOfTheDevice(t)...)
 	info, host := testbed.One(t).Device.Info(), r.Hosts[0]
 	kernel := strings.TrimSpace(testbed.Shell(t, "uname -r"))
 	if port := host.Ports[0]; host.Kernel != kernel || host.Version == "" || port.Driver != info.Driver || port.Firmware != info.Firmware {
@@ -68,17 +83,29 @@ func TestCheckAlone(t *testing.T) {
 }
 
 func TestCheckBetweenCards(t *testing.T) {
-	betweenCards(t, 0, "").wantPassed(t, 1, testsOfTheDevice(t)...)
+	betweenCards(t, 0).WantPassed(t, 1, testsOfTheDevice(t)...)
 }
 
 func TestCheckPrintsARailBelowMinGbps(t *testing.T) {
+	slow(t)
 	name := devices()[0]
 	process.Start(t, "pureverbs check --duration 0 --min-gbps 1e6 -d nosuch,"+name).Wait(1,
 		"Gb/s from row to column", "FAIL: slow", "failure: slow", name+" with itself", "--min-gbps is", "failure: down: "+hostname(t)+" nosuch", "FAILED: 0 of 1 rail")
 }
 
+func TestCheckShowsProgressOnATerminal(t *testing.T) {
+	slow(t)
+	output := testbed.Shell(t, `mkdir -p /dev/pts; mountpoint -q /dev/pts || mount -t devpts devpts /dev/pts
+		TERM=xterm script -qec "stty cols 80; pureverbs check -d `+devices()[0]+`" /dev/null`)
+	if !strings.Contains(output, "\rchecking 1 host in 1 round [=") || !strings.Contains(output, "PASSED: 1 of 1 rail") {
+		t.Errorf("the terminal shows %q", output)
+	}
+}
+
 // wantOneCorruptByteFound has the first card damage one byte of its nth long message. corrupt is that of the model's package control.
 func wantOneCorruptByteFound(t *testing.T, corrupt func(card, n int) (bool, error), n int, remedy string) {
+	slow(t)
+	host, names := hostname(t), twoCards(t)
 	_, err := corrupt(0, n)
 	expect.OK(t, err)
 	t.Cleanup(func() {
@@ -86,8 +113,6 @@ func wantOneCorruptByteFound(t *testing.T, corrupt func(card, n int) (bool, erro
 			t.Errorf("the model has damaged nothing: %v", err)
 		}
 	})
-	r := betweenCards(t, 1, "")
-	host, names := hostname(t), devices()
-	last := names[len(names)-1]
-	r.wantFailures(t, failure{fmt.Sprintf("corrupt: %s %s to %[1]s %[3]s", host, names[0], last), fmt.Sprintf("on %s %s: byte ", host, last), remedy})
+	r := betweenCards(t, 1)
+	r.WantFailures(t, checkreport.Failure{Heading: fmt.Sprintf("corrupt: %s %s to %[1]s %[3]s", host, names[0], names[1]), Detail: fmt.Sprintf("on %s %s: byte ", host, names[1]), Remedy: remedy})
 }

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/tests/internal/checkreport"
 	"github.com/pureverbs/pureverbs/tests/internal/connectx/control"
 	"github.com/pureverbs/pureverbs/tests/internal/process"
 )
@@ -15,9 +16,10 @@ func TestCheckFindsOneCorruptByte(t *testing.T) {
 }
 
 func TestCheckPostsWithBlueFlame(t *testing.T) {
+	slow(t)
 	before, err := control.Counters(control.AllQPs)
 	expect.OK(t, err)
-	process.Start(t, command+" -d mlx5_0").Wait(0)
+	process.Start(t, checkreport.Command+" -d mlx5_0").Wait(0)
 	after, err := control.Counters(control.AllQPs)
 	expect.OK(t, err)
 	// The test of many threads alone has 32 requests on each of 16 queue pairs. The kernel has tried BlueFlame if the device has it.

@@ -43,9 +43,9 @@ type boot struct {
 }
 
 var (
-	clusterRun     = packageFlags{"./tests/e2e/cluster": {"-timeout=15m"}, "./shmem": {"-run=BetweenHosts"}}
+	clusterRun     = packageFlags{"./tests/e2e/cluster": {"-timeout=20m"}, "./shmem": {"-run=BetweenHosts"}}
 	transferSample = []string{"-run=Large|Scattered|Pages$|BothSides|Refused|FollowsTheData|ZeroConfig"}
-	efaRun         = packageFlags{"./tests/conformance": nil, "./tests/conformance/efa": nil, "./tests/e2e/efa": nil}
+	efaRun         = packageFlags{"./tests/conformance": nil, "./tests/conformance/efa": nil, "./tests/e2e/efa": nil, "./tests/e2e/check": nil}
 	largeRegionRun = packageFlags{"./tests/faults": {"-run=4GiB", "-large-region"}}
 )
 
@@ -62,7 +62,7 @@ const (
 	ringTests = "^Test(Operations|LargeTransfers|ScatterGather|Inline|Unsignaled|Fence|Drain|DCOperations|BadRemoteKey|CloseRacesWithPost|" +
 		"SameAsLibmlx5|BlueFlame|ErrorCompletions|TransfersAgainstC|AtomicsAgainstC)"
 	clusterSample = "^Test(CollectivesBetween|BedHas|ManagementNames|CastAmong|FirstDevices|Names|Wildcard|ListenerOnOne|AutoStays|EveryQueuePair|VLAN|DoctorTakesNames|" +
-		"CommandRping|ReadsBesideSends|TransferStops|TransferOutlasts|TransferCommand)|^TestTutorial$/one_network"
+		"CheckFindsACut|CommandRping|ReadsBesideSends|TransferStops|TransferOutlasts|TransferCommand)|^TestTutorial$/one_network"
 )
 
 // boots lists the guests.
@@ -90,7 +90,7 @@ var boots = []boot{
 	{
 		name:   "mlx5-6.12-two-cards",
 		config: guest.Config{Kernel: "6.12", Device: "mlx5", Model: connectx.Options{Cards: 2}},
-		fixed:  packageFlags{"./tests/interop/stock": {"-run=TestTwoEthernetCards"}, "./transfer": {"-run=Large|Scattered|Refused|ZeroConfig"}},
+		fixed:  packageFlags{"./tests/interop/stock": {"-run=TestTwoEthernetCards"}, "./transfer": {"-run=Large|Scattered|Refused|ZeroConfig"}, "./tests/e2e/check": {"-run=Corrupt"}},
 	},
 	{
 		// The port is only a limited member of the first partition, as subnet managers often make it.
@@ -101,6 +101,7 @@ var boots = []boot{
 		short: true, filter: []string{"-skip=" + slowOnInfiniBand},
 		fixed: packageFlags{
 			"./tests/e2e/infiniband": nil,
+			"./tests/e2e/check":      nil,
 			"./tests/conformance":    {"-run=^Test(Operations|Datagram|Multicast|Device|Endpoints|EveryTransition|ZeroConfigs|ConnectToItself|VanishedPeer|UnreliableConnection|DCOperations)"},
 			"./tests/interop/s3":     nil,
 			"./tests/interop/stock":  {"-run=TestInfiniBand"},
@@ -115,6 +116,7 @@ var boots = []boot{
 		name: "efa-6.12", config: guest.Config{Device: "efa"}, short: true, filter: []string{"-skip=" + slowTests},
 		fixed: packageFlags{
 			"./tests/conformance": nil, "./tests/conformance/efa": nil, "./tests/e2e/efa": nil, "./tests/interop/perftest": {"-run=SRD"}, "./transfer": transferSample,
+			"./tests/e2e/check": nil,
 		},
 	},
 	{
@@ -138,6 +140,7 @@ var boots = []boot{
 
 	{name: "rxe-newest", exhaustiveOnly: true, config: guest.Config{Kernel: "newest", Device: "rxe"}},
 	{name: "mlx5-newest", exhaustiveOnly: true, config: guest.Config{Kernel: "newest", Device: "mlx5"}, except: []string{"./link"}},
+	{name: "mlx5-6.12-check", exhaustiveOnly: true, config: guest.Config{Device: "mlx5", Model: connectx.Options{Cards: 2}}, fixed: packageFlags{"./tests/e2e/check": nil}},
 	{name: "efa-6.1", exhaustiveOnly: true, config: guest.Config{Kernel: "6.1", Device: "efa"}, fixed: efaRun},
 	{name: "efa-6.12-only-sends", exhaustiveOnly: true, config: guest.Config{Device: "efa", EFA: efa.Options{NoReads: true}}, fixed: efaRun},
 	{

@@ -25,13 +25,19 @@ type Process struct {
 // Start starts the program of a command line, whose words are separated by spaces.
 func Start(t testing.TB, line string) *Process {
 	t.Helper()
+	return StartContext(testbed.Context(t), t, line)
+}
+
+// StartContext is Start for a program that may need more time than testbed.Context gives. It is killed when ctx ends.
+func StartContext(ctx context.Context, t testing.TB, line string) *Process {
+	t.Helper()
 	newOutput := func() *os.File {
 		file, err := os.CreateTemp(t.TempDir(), "output")
 		expect.OK(t, err)
 		t.Cleanup(func() { file.Close() })
 		return file
 	}
-	ctx, kill := context.WithCancel(testbed.Context(t))
+	ctx, kill := context.WithCancel(ctx)
 	t.Cleanup(kill)
 	words := strings.Fields(line)
 	p := &Process{t: t, cmd: exec.CommandContext(ctx, words[0], words[1:]...), stdout: newOutput(), stderr: newOutput(), done: make(chan struct{})}
