@@ -73,6 +73,7 @@ func vet(t *testing.T, page, program string) {
 
 var (
 	link        = regexp.MustCompile(`\]\(([^):#\s]*)(?:#([^)]*))?\)`)
+	mention     = regexp.MustCompile(`\b(docs/[a-z0-9-]+\.md)(?:#([a-z0-9-]+))?`)
 	fenced      = regexp.MustCompile("(?ms)^```.*?^```")
 	heading     = regexp.MustCompile(`(?m)^#+ (.*)$`)
 	notInAnchor = regexp.MustCompile(`[^\pL\pN _-]`)
@@ -86,6 +87,7 @@ func anchors(page string) (all []string) {
 	return all
 }
 
+// Pages link to each other, and comments and error messages name pages too.
 func TestLinksLeadSomewhere(t *testing.T) {
 	pages := read(t, ".md")
 	follow := func(from, target, anchor string) {
@@ -102,6 +104,11 @@ func TestLinksLeadSomewhere(t *testing.T) {
 				target = filepath.Join(filepath.Dir(page), match[1])
 			}
 			follow(page, target, match[2])
+		}
+	}
+	for file, source := range read(t, ".go") {
+		for _, match := range mention.FindAllStringSubmatch(source, -1) {
+			follow(file, filepath.Join(root, match[1]), match[2])
 		}
 	}
 }
