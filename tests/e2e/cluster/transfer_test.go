@@ -117,13 +117,29 @@ func (r *transferRing) impair(netdev, options string) {
 	r.Barrier("impaired")
 }
 
+// wantHiddenFailure checks that the engine has counted a rail's failure since before, under one of the causes, and no failed batch.
+func (r *transferRing) wantHiddenFailure(before transfer.Stats, causes ...string) {
+	r.t.Helper()
+	now := r.engine.Stats()
+	rose := func(cause string) bool { return now.RailFailures[cause] > before.RailFailures[cause] }
+	if !slices.ContainsFunc(causes, rose) || now.Errors != nil || now.FailedPeers != 0 {
+		r.t.Errorf("want a rail failure by one of %q, and no other failure; the engine had %+v,\nand now has %+v", causes, before, now)
+	}
+	r.t.Logf("rail failures: %v", now.RailFailures)
+}
+
 // The first rail holds its packets for longer than a request is tried. They arrive after the receiver has reused its memory.
 func TestTransferStopsTheLateWritesOfAFailedRail(t *testing.T) {
 	r := newTransferRing(t, time.Minute)
 	r.useBothRails()
+	before := r.engine.Stats()
 	r.impair("rail0", "delay 4s")
 	r.write()
 	expect.Text(t, r.rail("rxe0").Err, "does not answer")
+	r.wantHiddenFailure(before, "retry_exceeded")
+	if now := r.engine.Stats(); now.RetriedBytes == before.RetriedBytes || now.BytesWritten-before.BytesWritten != transferSize {
+		t.Errorf("want retried bytes, and the write counted once; the engine had %+v,\nand now has %+v", before, now)
+	}
 	held := func() bool { return !strings.Contains(testbed.Shell(t, "tc -s qdisc show dev rail0"), "backlog 0b") }
 	r.impair("rail0", "")
 	testbed.Await(t, "the late packets", func() bool { return !held() })
@@ -135,17 +151,23 @@ func TestTransferStopsTheLateWritesOfAFailedRail(t *testing.T) {
 // Adding the device anew also mends what the link's going down does to the connection manager.
 func TestTransferOutlastsALinkAndADevice(t *testing.T) {
 	r := newTransferRing(t, time.Minute)
+	before := r.engine.Stats()
+	r.Barrier("counted")
 	testbed.Configure(t, "ip link set rail1 down", "ip link set rail1 up")
 	r.write()
 	testbed.Await(t, "the rail to be down", func() bool { return strings.Contains(fmt.Sprint(r.rail("rxe1").Err), "bring its link up") })
+	r.wantHiddenFailure(before, "port_down", "retry_exceeded", "device_error") // the write may fail before the port's event comes
 	r.Barrier("down")
 	testbed.Shell(t, "ip link set rail1 up")
 	r.useBothRails()
 
+	before = r.engine.Stats()
+	r.Barrier("counted again")
 	// Deleting returns only once the engine has let go of the device.
 	testbed.Configure(t, "rdma link del rxe1", "rdma link show rxe1/1 || rdma link add rxe1 type rxe netdev rail1")
 	r.write()
 	r.read()
+	r.wantHiddenFailure(before, "device_lost", "port_down") // the peer may lose its device first
 	testbed.Shell(t, "rdma link add rxe1 type rxe netdev rail1")
 	r.useBothRails()
 }
