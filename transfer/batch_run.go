@@ -255,6 +255,7 @@ func (p *Peer) quiesce(users *sync.WaitGroup, uses func(route) bool) {
 }
 
 // A batchQueue is first in, first out. A batch is in at most one, and can leave from any place.
+// Unlike fifo.List it links the batches themselves, which saves a few instructions for each flight.
 type batchQueue struct{ first, last *Batch }
 
 func (q *batchQueue) push(b *Batch) {
