@@ -62,7 +62,7 @@ const (
 	ringTests = "^Test(Operations|LargeTransfers|ScatterGather|Inline|Unsignaled|Fence|Drain|DCOperations|BadRemoteKey|CloseRacesWithPost|" +
 		"SameAsLibmlx5|BlueFlame|ErrorCompletions|TransfersAgainstC|AtomicsAgainstC)"
 	clusterSample = "^Test(CollectivesBetween|BedHas|ManagementNames|CastAmong|FirstDevices|Names|Wildcard|ListenerOnOne|AutoStays|EveryQueuePair|VLAN|DoctorTakesNames|" +
-		"CheckFindsACut|CommandRping|ReadsBesideSends|TransferStops|TransferOutlasts|TransferCommand)|^TestTutorial$/one_network"
+		"CheckFindsACut|CommandRping|ReadsBesideSends|TransferStops|TransferOutlasts|TransferCommand|JobFollows|LaunchedByOpenMPI)|^TestTutorial$/one_network"
 )
 
 // boots lists the guests.
@@ -90,7 +90,10 @@ var boots = []boot{
 	{
 		name:   "mlx5-6.12-two-cards",
 		config: guest.Config{Kernel: "6.12", Device: "mlx5", Model: connectx.Options{Cards: 2}},
-		fixed:  packageFlags{"./tests/interop/stock": {"-run=TestTwoEthernetCards"}, "./transfer": {"-run=Large|Scattered|Refused|ZeroConfig"}, "./tests/e2e/check": {"-run=Corrupt"}},
+		fixed: packageFlags{
+			"./tests/interop/stock": {"-run=TestTwoEthernetCards"}, "./transfer": {"-run=Large|Scattered|Refused|ZeroConfig"},
+			"./tests/e2e/check": {"-run=Corrupt"}, "./tests/e2e/groups": {"-run=Nearest", "-two-cards"},
+		},
 	},
 	{
 		// The port is only a limited member of the first partition, as subnet managers often make it.
