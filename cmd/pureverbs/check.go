@@ -19,8 +19,8 @@ const checkHelp = "Test every RDMA port of each host against its counterpart on 
 	"Alone, it tests each port against itself and against the host's next port.\n\n" +
 	"Each pair connects in every way that both ends have, runs every operation and compares every byte, posts from\n" +
 	"many threads at once, and measures latency and bandwidth. The hosts keep in step over TCP, so a broken rail or\n" +
-	"host does not stop the rest. Rank 0 prints the report, and its flags count for all ranks, apart from -d and --wait.\n" +
-	"Every rank exits with status 1 if anything has failed.\n\n"
+	"host does not stop the rest. Give all ranks the same flags, apart from --rank and -d. Rank 0 prints the report,\n" +
+	"and every rank exits with status 1 if anything has failed.\n\n"
 
 func newCheckCommand() *cobra.Command {
 	var (
@@ -33,7 +33,7 @@ func newCheckCommand() *cobra.Command {
 		Use:     "check",
 		Short:   "Test the fabric between all hosts, and say what is wrong with it",
 		Long:    checkHelp + membershipHelp,
-		Example: "  pureverbs check\n  srun --ntasks-per-node 1 pureverbs check --min-gbps 180\n  pureverbs check --members nodes.txt --rank 0 --quick --json",
+		Example: "  pureverbs check\n  srun --ntasks-per-node 1 --cpus-per-task 16 pureverbs check --min-gbps 180\n  pureverbs check --members nodes.txt --rank 0 --quick --json",
 	}
 	membership := addMembershipFlags(cmd)
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
@@ -76,8 +76,10 @@ func newCheckCommand() *cobra.Command {
 		}
 		return nil
 	})
-	config.Limits.MinPercent = 60
-	addNumberFlag(cmd, "min-percent", "", 0, 100, "fail a rail below `N` percent of the median bandwidth of its kind (default 60)", func(n int) { config.Limits.MinPercent = n })
+	config.Limits.MinPercent, config.Limits.MinSoftwarePercent = 60, 20
+	addNumberFlag(cmd, "min-percent", "", 0, 100, "fail a rail below `N` percent of the median bandwidth of its kind (default 60, and 20 on software devices)", func(n int) {
+		config.Limits.MinPercent, config.Limits.MinSoftwarePercent = n, n
+	})
 	flags.DurationVar(&config.Settings.Duration, "duration", 200*time.Millisecond, "run each stress test and each measurement for this `TIME`")
 	flags.DurationVar(&config.Settings.Timeout, "timeout", 10*time.Second, "give up on a test or a host that makes no progress for this `TIME`")
 	flags.DurationVar(&config.Wait, "wait", time.Minute, "start without the ranks that have not come after this `TIME`")

@@ -6,6 +6,7 @@
 package check
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,7 +33,7 @@ type Config struct {
 	Chosen bool
 	// Names has, by rank, what to call a host that never comes.
 	Names map[int]string
-	// Progress gets a progress bar on the reporter, if it is a terminal.
+	// Progress is told how far the check is, if it is a terminal or the job has a launcher.
 	Progress io.Writer
 }
 
@@ -62,6 +63,8 @@ type Limits struct {
 	MinGbps float64 `json:"min_gbps"`
 	// MinPercent is of the median of the rails of the same kind.
 	MinPercent int `json:"min_percent"`
+	// MinSoftwarePercent takes its place for software devices, whose speed varies with the load of the processors.
+	MinSoftwarePercent int `json:"min_software_percent"`
 }
 
 var (
@@ -72,9 +75,10 @@ var (
 )
 
 // Run does one rank's part. The reporter, which is the lowest rank that has come, gets the report, and the others nil.
-// If the report has a failure, every rank also gets an ErrFailed.
+// If the report has a failure, every rank also gets an ErrFailed. A check that is cut short gives its cause, and a report of the finished rounds.
 func Run(ctx context.Context, config Config) (*Report, error) {
 	start := time.Now()
+	sayWaiting(config)
 	m, err := join(ctx, config)
 	if err != nil {
 		return nil, err
@@ -88,20 +92,28 @@ func Run(ctx context.Context, config Config) (*Report, error) {
 }
 
 func (m *member) check(ctx context.Context, start time.Time) (*Report, error) {
-	outcome, err := m.runRounds(ctx)
-	if err != nil {
-		return nil, err
-	}
 	var (
 		report *Report
 		own    verdict
 	)
-	if m.reports() {
+	outcome, err := m.runRounds(ctx)
+	judge := func() {
 		report = outcome.report(m.config)
 		report.Seconds = time.Since(start).Seconds()
 		own.Failures = len(report.Failures)
 	}
-	verdicts, err := exchange(ctx, m, own)
+	if err != nil {
+		if outcome != nil && m.reports() {
+			outcome.interruption = cmp.Or(context.Cause(ctx), err)
+			judge()
+		}
+		return report, err
+	}
+	var verdicts []*verdict
+	err = m.onReporter(ctx, judge)
+	if err == nil {
+		verdicts, err = exchange(ctx, m, own)
+	}
 	switch {
 	case report != nil && !report.OK:
 		return report, fmt.Errorf("%w; the report lists %s", ErrFailed, count(own.Failures, "failure"))

@@ -243,6 +243,64 @@ func TestAHungDeviceDoesNotStopTheRest(t *testing.T) {
 	}
 }
 
+func TestAnInterruptedCheckReportsItsFinishedRounds(t *testing.T) {
+	b := newBed(t, 3, 1)
+	ctx, interrupt := context.WithCancelCause(t.Context())
+	defer interrupt(nil)
+	reports := make([]*Report, 3)
+	b.joinAll(func(rank int, m *member) {
+		m.test = func(_ context.Context, round, _ int, _ pairtest.Config) ([]pairtest.Result, error) {
+			if rank == 0 && round == 2 {
+				interrupt(errors.New("a signal"))
+				<-t.Context().Done() // so that the round cannot end first
+			}
+			return []pairtest.Result{{LeaderPort: "rail0", FollowerPort: "rail0"}}, nil
+		}
+		var err error
+		reports[rank], err = m.check(map[bool]context.Context{true: ctx, false: t.Context()}[rank == 0], time.Now())
+		if err == nil {
+			t.Errorf("rank %d has no error", rank)
+		}
+	})
+	r := reports[0]
+	if r == nil || r.OK || len(r.Rails) != 2 || len(r.Failures) != 1 || r.Failures[0].Detail != "the check has ended after 2 of 3 rounds: a signal" {
+		t.Errorf("the report is %+v", r)
+	}
+}
+
+// joinAll calls do on every rank, once they have met.
+func (b *bed) joinAll(do func(rank int, m *member)) {
+	var running sync.WaitGroup
+	defer running.Wait()
+	for rank, config := range b.configs {
+		running.Go(func() {
+			m, err := join(b.t.Context(), config)
+			if err != nil {
+				b.t.Error(err)
+				return
+			}
+			defer m.close()
+			do(rank, m)
+		})
+	}
+}
+
+func TestTheReporterStaysAtTheMeetingWhileItJudges(t *testing.T) {
+	judged := make(chan struct{})
+	newBed(t, 2, 1).joinAll(func(rank int, m *member) {
+		if rank == 1 {
+			all, err := exchange(t.Context(), m, false)
+			close(judged)
+			if err != nil || !*all[0] {
+				t.Errorf("the reporter has not said that it is busy: %v", err)
+			}
+		}
+		if err := m.onReporter(t.Context(), func() { <-judged }); err != nil {
+			t.Error(err)
+		}
+	})
+}
+
 func TestRanksOfOneHostTestItOnce(t *testing.T) {
 	t.Parallel()
 	b := newBed(t, 4, 1)

@@ -3,6 +3,7 @@ package check
 import (
 	"errors"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
 
@@ -15,7 +16,7 @@ func ThisHost(version string) Host {
 	// The report can do without either.
 	name, _ := os.Hostname()
 	kernel, _ := os.ReadFile("/proc/sys/kernel/osrelease")
-	return Host{Name: name, Version: version, Kernel: strings.TrimSpace(string(kernel))}
+	return Host{Name: name, Version: version, CPUs: runtime.GOMAXPROCS(0), Kernel: strings.TrimSpace(string(kernel))}
 }
 
 // OpenPorts returns the ports of the named devices or interfaces, or without names those of every device.

@@ -28,7 +28,7 @@ func (r *Report) addHosts(o *outcome, names map[int]string) {
 		switch {
 		case intro == nil:
 			host.State, detail = StateAbsent, fmt.Sprint(o.absent[rank])
-			remedy = "see its output; raise --wait if it only starts late"
+			remedy = "see its output; give it the same members as rank 0, and a rank of its own; raise --wait if it only starts late"
 		case intro.Version != wireVersion:
 			host.State, detail = StateVersion, fmt.Sprintf("it speaks version %d of the protocol, and the others %d", intro.Version, wireVersion)
 			remedy = "run the same pureverbs on every host"
@@ -100,6 +100,45 @@ func (r *Report) judgePorts() {
 		r.Warnings = append(r.Warnings, Finding{
 			Cause: causeMissing, Suspect: new(r.end(host.Rank, "")), Detail: fmt.Sprintf("it lacks %s, which most hosts have", strings.Join(missing, ", ")),
 			Remedy: "see `pureverbs devices` and the kernel log on that host",
+		})
+	}
+}
+
+// judgeUntestedPorts warns of each working port that is in no rail, which would otherwise seem to have passed.
+func (r *Report) judgeUntestedPorts() {
+	tested, hasRail := map[End]bool{}, make([]bool, len(r.Hosts))
+	for i := range r.Rails {
+		for _, end := range []End{r.Rails[i].A, r.Rails[i].B} {
+			tested[end], hasRail[end.Rank] = true, true
+		}
+	}
+	for _, host := range r.Hosts {
+		for _, port := range host.Ports {
+			// A host without any rail is a duplicate, or a failure explains it.
+			if end := r.end(host.Rank, port.Name); host.State == StateTested && hasRail[host.Rank] && port.Error == "" && !tested[end] {
+				r.Warnings = append(r.Warnings, Finding{
+					Cause: causeUntested, Suspect: &end, Detail: "the port works, but none of the host's partners has offered a port on its network",
+					Remedy: "compare `pureverbs devices` and -d on the hosts",
+				})
+			}
+		}
+	}
+}
+
+// minCPUs is the fewest that surely are on two cores. srun gives a task one core unless it is told otherwise.
+const minCPUs = 3
+
+// judgeProcessors warns once if the threads of a host with a card have taken turns, so that they could not race.
+func (r *Report) judgeProcessors() {
+	confined := slices.DeleteFunc(slices.Clone(r.Hosts), func(h Host) bool {
+		return h.State != StateTested || h.CPUs == 0 || h.CPUs >= minCPUs || !slices.ContainsFunc(h.Ports, func(p Port) bool { return !p.isSoftware() })
+	})
+	if len(confined) > 0 {
+		r.Warnings = append(r.Warnings, Finding{
+			Cause: causeProcessors,
+			Detail: fmt.Sprintf(`the test "many threads" proves little on %s with fewer than %d CPUs for the check; %s has %d`,
+				count(len(confined), "host"), minCPUs, confined[0].Name, confined[0].CPUs),
+			Remedy: "give each rank more, as with `srun --cpus-per-task 16` or `mpirun --bind-to none`",
 		})
 	}
 }

@@ -23,7 +23,7 @@ func (k kind) remedy(a, b Port) string {
 	switch gbps := min(a.Gbps, b.Gbps); {
 	case gbps < k.gbps:
 		return fmt.Sprintf("a link runs at %v Gb/s, and on most hosts at %v; reseat or replace its cable, and check the speed of its switch port", gbps, k.gbps)
-	case a.PCI == "":
+	case a.isSoftware():
 		return onThePath + "for busy processors, which do the work of a software device"
 	}
 	return onThePath + "with `lspci -vv` for a card on too few PCIe lanes"
@@ -69,7 +69,11 @@ func (r *Report) judgeSpeeds() {
 		}
 		usualGbps, usualLatency := median(bandwidths), -median(latencies)
 		for _, rail := range kinds[k] {
-			r.judgeBandwidth(rail, usualGbps, k.remedy(ports[rail.A], ports[rail.B]))
+			minPercent := r.Limits.MinPercent
+			if ports[rail.A].isSoftware() || ports[rail.B].isSoftware() {
+				minPercent = r.Limits.MinSoftwarePercent
+			}
+			r.judgeBandwidth(rail, usualGbps, minPercent, k.remedy(ports[rail.A], ports[rail.B]))
 			if usualLatency > 0 && rail.Latency > latencyFactor*usualLatency && len(rail.Failures) == 0 {
 				r.Warnings = append(r.Warnings, Finding{
 					Cause: causeLatency, Pairs: []Pair{rail.pair()}, Detail: fmt.Sprintf("the latency is %s µs, and the median %s", figure(rail.Latency), figure(usualLatency)),
@@ -80,14 +84,14 @@ func (r *Report) judgeSpeeds() {
 	}
 }
 
-func (r *Report) judgeBandwidth(rail *Rail, usualGbps float64, remedy string) {
+func (r *Report) judgeBandwidth(rail *Rail, usualGbps float64, minPercent int, remedy string) {
 	from, to, gbps := rail.A, rail.B, rail.GbpsAToB
 	if rail.GbpsBToA < gbps {
 		from, to, gbps = to, from, rail.GbpsBToA
 	}
 	detail := fmt.Sprintf("%v sends %s Gb/s to %v, ", from, figure(gbps), to)
 	switch percent := 100 * gbps / usualGbps; {
-	case percent < float64(r.Limits.MinPercent):
+	case percent < float64(minPercent):
 		detail += fmt.Sprintf("which is %.0f%% of the median of %s", percent, figure(usualGbps))
 	case gbps < r.Limits.MinGbps:
 		detail += fmt.Sprintf("and --min-gbps is %v", r.Limits.MinGbps)
@@ -95,7 +99,7 @@ func (r *Report) judgeBandwidth(rail *Rail, usualGbps float64, remedy string) {
 		return
 	}
 	rail.Failures = append(rail.Failures, RailFailure{"bandwidth", causeSlow, detail, remedy, from})
-	rail.Passed = slices.DeleteFunc(rail.Passed, func(test string) bool { return test == "bandwidth" })
+	rail.Passed = slices.DeleteFunc(slices.Clone(rail.Passed), func(test string) bool { return test == "bandwidth" })
 }
 
 // figure writes a measurement with three significant digits, or as a whole number if it has more.

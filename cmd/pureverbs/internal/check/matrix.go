@@ -85,8 +85,12 @@ func (r *Report) Matrices() (matrices []Matrix) {
 func wideMatrix(title string, headings []End, cells map[[2]int]cell) Matrix {
 	m := Matrix{Title: title + ": Gb/s from row to column (and latency in µs)", Rows: [][]string{{""}}}
 	for i, heading := range headings {
-		m.Rows[0] = append(m.Rows[0], heading.Host)
-		row := []string{heading.Host}
+		name := heading.Host
+		if slices.ContainsFunc(headings, func(other End) bool { return other != heading && other.Host == name }) {
+			name += fmt.Sprintf(" (rank %d)", heading.Rank)
+		}
+		m.Rows[0] = append(m.Rows[0], name)
+		row := []string{name}
 		for j := range headings {
 			row = append(row, cells[[2]int{i, j}].text())
 		}

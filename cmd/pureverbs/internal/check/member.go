@@ -105,6 +105,31 @@ func (m *member) close() {
 	_ = m.meeting.Close() // it never fails
 }
 
+// onReporter runs work on the reporter, and returns on every rank when it is done. The ranks keep meeting
+// meanwhile, because judging millions of rails takes longer than they wait for a silent rank.
+func (m *member) onReporter(ctx context.Context, work func()) error {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		if m.reports() {
+			work()
+		}
+	}()
+	defer func() { <-done }()
+	for {
+		busy := false
+		select {
+		case <-done:
+		case <-time.After(tickInterval):
+			busy = true
+		}
+		all, err := exchange(ctx, m, busy)
+		if err != nil || !*all[m.reporter] {
+			return err
+		}
+	}
+}
+
 // exchange gives every rank the values of all. That of an absent rank is nil, and the reporter's never is.
 func exchange[T any](ctx context.Context, m *member, own T) ([]*T, error) {
 	return share(ctx, m, own, false)

@@ -1,7 +1,6 @@
 package check
 
 import (
-	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -36,6 +35,7 @@ type Host struct {
 	State   State  `json:"state"`
 	Version string `json:"version,omitempty"` // of pureverbs
 	Kernel  string `json:"kernel,omitempty"`
+	CPUs    int    `json:"cpus,omitempty"` // that the rank may use
 	Ports   []Port `json:"ports,omitempty"`
 	// Chosen says that the user has named the devices.
 	Chosen bool `json:"chosen,omitempty"`
@@ -59,6 +59,8 @@ type Port struct {
 	pairtest.PortInfo
 	RisenErrors []portcounters.Change `json:"risen_errors,omitempty"`
 }
+
+func (p Port) isSoftware() bool { return p.PCI == "" }
 
 // An End names a port of a host, or without Port the host.
 type End struct {
@@ -129,29 +131,48 @@ type Finding struct {
 
 // The causes beside those of package pairtest, and the failed states.
 const (
-	causeSlow    pairtest.Cause = "slow"
-	causeControl pairtest.Cause = "control"
+	causeSlow        pairtest.Cause = "slow"
+	causeControl     pairtest.Cause = "control"
+	causeInterrupted pairtest.Cause = "interrupted"
 
 	// These are only warnings.
-	causeLatency  pairtest.Cause = "latency"
-	causeCounters pairtest.Cause = "counters"
-	causeMissing  pairtest.Cause = "missing"
-	causeNotice   pairtest.Cause = "notice"
+	causeLatency    pairtest.Cause = "latency"
+	causeCongestion pairtest.Cause = "congestion"
+	causeUntested   pairtest.Cause = "untested"
+	causeProcessors pairtest.Cause = "processors"
+	causeCounters   pairtest.Cause = "counters"
+	causeMissing    pairtest.Cause = "missing"
+	causeNotice     pairtest.Cause = "notice"
 )
 
+// report sorts o.pairs, and changes nothing else that a later call depends on.
 func (o *outcome) report(config Config) *Report {
 	r := &Report{
 		Format: reportFormat, Launcher: config.Job.Launcher, Settings: o.settings, Limits: config.Limits, Rounds: o.schedule.rounds(),
-		Failures: []Finding{}, Warnings: []Finding{}, Rails: []Rail{},
+		Failures: []Finding{}, Warnings: []Finding{},
 	}
 	r.addHosts(o, config.Names)
-	slices.SortFunc(o.pairs, func(a, b pairOutcome) int { return cmp.Or(a.leader-b.leader, a.follower-b.follower) })
+	slices.SortFunc(o.pairs, comparePairs)
+	rails := 0
+	for _, pair := range o.pairs {
+		rails += len(pair.Rails)
+	}
+	r.Rails = make([]Rail, 0, rails) // there are millions at 1,000 hosts
 	for _, pair := range o.pairs {
 		r.addPair(pair)
 	}
 	r.judgeSpeeds()
 	r.Failures = append(r.Failures, blame(r.Rails)...)
+	r.judgeCongestion(o.slowAtFirst)
 	r.judgePorts()
+	r.judgeUntestedPorts()
+	r.judgeProcessors()
+	if o.interruption != nil {
+		r.Failures = append(r.Failures, Finding{
+			Cause: causeInterrupted, Detail: fmt.Sprintf("the check has ended after %d of %s: %v", o.roundsDone, count(r.Rounds, "round"), o.interruption),
+			Remedy: "run it again; --quick takes less time",
+		})
+	}
 	r.Failures, r.Warnings = merge(r.Failures), merge(r.Warnings)
 	r.OK = len(r.Failures) == 0
 	return r
@@ -165,6 +186,10 @@ func (r *Report) addPair(p pairOutcome) {
 			A: r.end(p.leader, result.LeaderPort), B: r.end(p.follower, result.FollowerPort), GIDA: result.LeaderGID, GIDB: result.FollowerGID, MTU: result.MTU,
 			GbpsAToB: result.GbpsOut, GbpsBToA: result.GbpsIn, Latency: float64(result.Latency) / 1000, TailLatency: float64(result.TailLatency) / 1000,
 			CheckedBytes: result.Checked, Passed: result.Passed,
+		}
+		if rail.A == rail.B { // the two directions are two measurements of one path
+			best := max(rail.GbpsAToB, rail.GbpsBToA)
+			rail.GbpsAToB, rail.GbpsBToA = best, best
 		}
 		for _, warning := range result.Warnings {
 			r.Warnings = append(r.Warnings, Finding{Cause: causeNotice, Pairs: []Pair{rail.pair()}, Detail: warning})

@@ -16,7 +16,7 @@ func soundOutcome(hosts int) *outcome {
 	for rank := range hosts {
 		host := &Host{Name: fmt.Sprint("n", rank)}
 		for _, name := range []string{"fast", "storage"} {
-			host.Ports = append(host.Ports, Port{PortInfo: pairtest.PortInfo{Name: name, Driver: "mlx5", Gbps: speeds[name]}})
+			host.Ports = append(host.Ports, Port{PortInfo: pairtest.PortInfo{Name: name, Driver: "mlx5", PCI: "0000:01:00.0", Gbps: speeds[name]}})
 		}
 		o.hosts, o.counters = append(o.hosts, host), append(o.counters, nil)
 		o.introductions = append(o.introductions, &introduction{Version: wireVersion, Identity: host.Name, Usable: true})
@@ -40,7 +40,7 @@ func (o *outcome) change(host, other int, edit func(*pairtest.Result)) {
 	}
 }
 
-var usualLimits = Config{Limits: Limits{MinPercent: 60}}
+var usualLimits = Config{Limits: Limits{MinPercent: 60, MinSoftwarePercent: 20}}
 
 func TestRailsAreComparedWithTheirOwnKind(t *testing.T) {
 	r := soundOutcome(4).report(usualLimits)
@@ -71,6 +71,30 @@ func TestOneSlowDirectionBlamesNoPort(t *testing.T) {
 	}
 }
 
+func TestSoftwareDevicesMayVaryMore(t *testing.T) {
+	o := soundOutcome(4)
+	for _, host := range o.hosts {
+		host.Ports[0].PCI = ""
+	}
+	o.change(0, 1, func(r *pairtest.Result) { r.GbpsIn *= 0.4 })
+	o.change(2, 3, func(r *pairtest.Result) { r.GbpsIn *= 0.1 })
+	wantFindings(t, o.report(usualLimits).Failures, "slow: n2 fast and n3 fast")
+}
+
+func TestAPortIsNotSlowerThanItself(t *testing.T) {
+	o := soundOutcome(1)
+	o.pairs = []pairOutcome{{roundResult: roundResult{Rails: []pairtest.Result{{LeaderPort: "fast", FollowerPort: "fast", GbpsOut: 400, GbpsIn: 100}}}}}
+	wantFindings(t, o.report(usualLimits).Failures)
+}
+
+func TestRanksOfOneNameDifferInTheMatrix(t *testing.T) {
+	o := soundOutcome(3)
+	o.hosts[2].Name = "n1"
+	if got := fmt.Sprintf("%q", o.report(usualLimits).Matrices()[0].Rows[0]); got != `["" "n0" "n1 (rank 1)" "n1 (rank 2)"]` {
+		t.Errorf("the headings are %s", got)
+	}
+}
+
 func TestMinGbpsFailsRailsThatAreAllSlow(t *testing.T) {
 	r := soundOutcome(3).report(Config{Limits: Limits{MinGbps: 100}})
 	wantFindings(t, r.Failures, "slow: n0 storage and n1 storage, n0 storage and n2 storage, n1 storage and n2 storage")
@@ -81,6 +105,33 @@ func TestAMissingDeviceIsAWarning(t *testing.T) {
 	o.hosts[1].Ports = o.hosts[1].Ports[:1]
 	o.pairs = nil
 	wantFindings(t, o.report(usualLimits).Warnings, "missing at n1")
+}
+
+func TestAPortWithoutARailIsAWarning(t *testing.T) {
+	o := soundOutcome(2)
+	o.hosts[1].Ports, o.pairs[0].Rails = o.hosts[1].Ports[:1], o.pairs[0].Rails[:1]
+	wantFindings(t, o.report(usualLimits).Warnings, "untested at n0 storage")
+}
+
+func TestCardsThatAreStressedFromOneCoreAreAWarning(t *testing.T) {
+	o := soundOutcome(4)
+	for rank, cpus := range []int{64, 2, 1, 1} {
+		o.hosts[rank].CPUs = cpus
+	}
+	o.hosts[3].Ports[0].PCI, o.hosts[3].Ports[1].PCI = "", ""
+	warnings := o.report(usualLimits).Warnings
+	wantFindings(t, warnings, "processors")
+	if detail := warnings[0].Detail; !strings.Contains(detail, "on 2 hosts") || !strings.HasSuffix(detail, "n1 has 2") {
+		t.Errorf("the detail is %q", detail)
+	}
+}
+
+func BenchmarkReportOf1000Hosts(b *testing.B) {
+	o := soundOutcome(1000)
+	b.ReportAllocs()
+	for b.Loop() {
+		o.report(usualLimits).Matrices()
+	}
 }
 
 func TestMatricesShrinkAsHostsGrow(t *testing.T) {

@@ -1,9 +1,9 @@
 package check
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
 	"slices"
@@ -27,6 +27,9 @@ type outcome struct {
 	counters      []*map[string][]portcounters.Change // by port
 	absent        map[int]error
 	pairs         []pairOutcome
+	slowAtFirst   []Pair // the rails that were due for a second run
+	roundsDone    int
+	interruption  error // why the check has ended early
 }
 
 type pairOutcome struct {
@@ -34,6 +37,9 @@ type pairOutcome struct {
 	roundResult
 }
 
+func comparePairs(a, b pairOutcome) int { return cmp.Or(a.leader-b.leader, a.follower-b.follower) }
+
+// runRounds returns what it has collected also with an error, once the tests have begun.
 func (m *member) runRounds(ctx context.Context) (o *outcome, err error) {
 	o = &outcome{settings: m.settings, schedule: schedule{len(m.testers), m.settings.Quick}, introductions: m.introductions}
 	own := m.config.Host
@@ -45,26 +51,12 @@ func (m *member) runRounds(ctx context.Context) (o *outcome, err error) {
 		return nil, err
 	}
 
-	terminal := io.Discard
-	if m.reports() && m.config.Progress != nil {
-		terminal = m.config.Progress
+	o.counters, o.absent = make([]*map[string][]portcounters.Change, len(o.hosts)), m.absent()
+	if err := m.runSchedule(ctx, o); err != nil {
+		return o, err
 	}
-	bar := progress.Start(terminal, fmt.Sprintf("checking %s in %s", count(len(m.testers), "host"), count(o.schedule.rounds(), "round")), int64(o.schedule.rounds()*finished))
-	defer bar.Finish()
-	for round := range o.schedule.rounds() {
-		own, err := m.runRound(ctx, round, m.partnerOf(o.schedule, round, m.config.Job.Rank), bar)
-		if err != nil {
-			return nil, err
-		}
-		results, err := gather(ctx, m, own)
-		if err != nil {
-			return nil, err
-		}
-		for rank, result := range results {
-			if partner := m.partnerOf(o.schedule, round, rank); result != nil && partner >= rank {
-				o.pairs = append(o.pairs, pairOutcome{rank, partner, *result})
-			}
-		}
+	if err := m.repeatSlowPairs(ctx, o); err != nil {
+		return o, err
 	}
 
 	risen := map[string][]portcounters.Change{}
@@ -73,9 +65,55 @@ func (m *member) runRounds(ctx context.Context) (o *outcome, err error) {
 			risen[port.Name] = port.RisenErrors()
 		}
 	}
-	o.counters, err = gather(ctx, m, risen)
-	o.absent = m.absent()
+	counters, err := gather(ctx, m, risen)
+	if err == nil {
+		o.counters, o.absent = counters, m.absent()
+	}
 	return o, err
+}
+
+func (m *member) runSchedule(ctx context.Context, o *outcome) error {
+	shown := m.showProgress("checking "+count(len(m.testers), "host"), o.schedule.rounds())
+	defer shown.bar.Finish()
+	for round := range o.schedule.rounds() {
+		pairs, err := m.testRound(ctx, round, shown, func(rank int) int { return m.partnerOf(o.schedule, round, rank) })
+		if err != nil {
+			return err
+		}
+		o.pairs, o.absent, o.roundsDone = append(o.pairs, pairs...), m.absent(), round+1
+	}
+	return nil
+}
+
+// testRound runs a round, and gives the reporter the results of its pairs.
+func (m *member) testRound(ctx context.Context, round int, shown *display, partnerOf func(rank int) int) (pairs []pairOutcome, err error) {
+	own, err := m.runRound(ctx, round, partnerOf(m.config.Job.Rank), shown.bar)
+	if err != nil {
+		return nil, err
+	}
+	results, err := gather(ctx, m, own)
+	for rank, result := range results {
+		if partner := partnerOf(rank); result != nil && partner >= rank {
+			pairs = append(pairs, pairOutcome{rank, partner, *result})
+		}
+	}
+	shareTestNames(pairs)
+	shown.endRound()
+	return pairs, err
+}
+
+// shareTestNames gives rails that have passed the same tests one list of them. The lists are most of the results' memory otherwise.
+func shareTestNames(pairs []pairOutcome) {
+	var previous []string
+	for _, pair := range pairs {
+		for i := range pair.Rails {
+			if rail := &pair.Rails[i]; slices.Equal(rail.Passed, previous) {
+				rail.Passed = previous
+			} else {
+				previous = rail.Passed
+			}
+		}
+	}
 }
 
 // partnerOf is schedule.partner for ranks.

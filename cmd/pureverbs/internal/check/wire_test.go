@@ -25,6 +25,7 @@ func TestRecordsOfVersion1(t *testing.T) {
 		`{"version":1,"identity":"id","usable":true,"tcp_port":7,"token":"t",`+
 			`"settings":{"timeout_ns":1000000000,"duration_ns":1000000,"quick":true,"traffic_class":1,"service_level":2,"pkey":3}}`)
 	wantJSON(t, greeting{"t", 4}, `{"token":"t","round":4}`)
+	wantJSON(t, []match{{0, 3}, {1, 2}}, `[[0,3],[1,2]]`)
 	wantJSON(t, verdict{2}, `{"failures":2}`)
 	gid := netip.MustParseAddr("10.0.0.1")
 	wantJSON(t, roundResult{Error: "e", Rails: []pairtest.Result{{

@@ -81,6 +81,16 @@ func TestACutRailEndsAfterItsFirstTest(t *testing.T) {
 	}
 }
 
+func TestALinkLocalRailThatFailsPointsToTheAddresses(t *testing.T) {
+	for gid, hinted := range map[string]bool{"fe80::1": true, "10.0.0.1": false} {
+		r := &rail{channel: &channel{}, port: &Port{PortInfo: PortInfo{LinkLayer: ethernet}}, route: route{Leader: routeEnd{GID: netip.MustParseAddr(gid)}}}
+		r.record("small message", &Failure{Cause: CauseUnreachable})
+		if remedy := r.result.Failures[0].Remedy; strings.Contains(remedy, "IP addresses") != hinted || !strings.Contains(remedy, "cables") {
+			t.Errorf("from %s, the remedy is %q", gid, remedy)
+		}
+	}
+}
+
 // onLanes runs body as a stage, with an in-process lane on each end, and returns its failure.
 func onLanes(t *testing.T, transport uverbs.Transport, body func(*lane) error) *Failure {
 	fabric := rdmatest.NewFabric(t)

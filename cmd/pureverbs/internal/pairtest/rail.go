@@ -114,6 +114,9 @@ func (r *rail) record(name string, failure *Failure) bool {
 		linkLayer = r.port.LinkLayer
 	}
 	failure.Test, failure.Remedy = name, remedy(failure.Cause, linkLayer)
+	if failure.Cause == CauseUnreachable && linkLayer == ethernet && r.route.Leader.GID.IsLinkLocalUnicast() {
+		failure.Remedy = "only link-local addresses were left to try, so first give both interfaces IP addresses that reach each other; then " + failure.Remedy
+	}
 	r.result.Failures = append(r.result.Failures, *failure)
 	return false
 }
