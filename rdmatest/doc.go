@@ -5,8 +5,10 @@
 // drives it with the same code. It checks keys, bounds, rights and queue limits. Its rings and transfers are ordinary Go memory, which
 // the race detector watches. A fabric that is made inside a testing/synctest bubble times its retries by the bubble's clock.
 //
-// [Fabric.NewDCDevice] makes a device that also has the DC transport of a ConnectX, and [Fabric.NewEFA] one that keeps no order, as
-// an AWS EFA does not.
+// [Fabric.NewDCDevice] makes a device that also has the dynamically connected (DC) transport of a ConnectX. [Fabric.NewEFA] makes an
+// AWS Elastic Fabric Adapter (EFA), which carries out requests in any order.
+//
+// Choose this package for unit tests. To test on a real kernel without a card, add a Soft-RoCE device with package link.
 //
 // # Differences from real devices
 //
@@ -16,7 +18,7 @@
 //     CQ.Wait rather than a single Poll, and leave its buffers alone until then.
 //   - Requests run one at a time, so a write may send what an earlier read has fetched. On a device that needs work.Fence.
 //   - The MTU is 4096. On Ethernet of 1500 bytes it is 1024, which also limits a datagram.
-//   - Nothing is lost without [Fabric.Partition]. On a device, UC and UD lose messages.
+//   - Nothing is lost without [Fabric.Partition]. On a device, the unreliable transports (UC and UD) lose messages.
 //   - A multicast member needs only QP.Attach. On RoCE the host must join the IP group too.
 //   - Any amount of memory can be registered, and a read-only mapping with any rights.
 //   - One request can move 2 GiB. A ConnectX moves 1 GiB.

@@ -1,6 +1,7 @@
-// Package efa is the provider for AWS's Elastic Fabric Adapter, with its UD and SRD transports. The
-// kernel allocates the rings. This package writes requests straight into the device's
-// memory and rings doorbells there, so the data path makes no system call.
+// Package efa is the provider, or user-space driver, for AWS's Elastic Fabric Adapter (EFA).
+// It offers unreliable datagrams (UD) and scalable reliable datagrams (SRD). The kernel allocates the rings, which are
+// the queues' memory. This package writes requests straight into the device's memory, and tells the device of them
+// by a store to a register (a doorbell), so the data path makes no system call.
 //
 // Package uverbs picks it by the device's driver. Its entry points take internal
 // types, so no other module can call them, and they may change in any release.

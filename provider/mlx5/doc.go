@@ -1,5 +1,5 @@
-// Package mlx5 is the provider for ConnectX-4 and later adapters. It allocates
-// the rings, writes the device's own request format into them and rings
+// Package mlx5 is the provider, or user-space driver, for ConnectX-4 and later adapters. It allocates
+// the rings, which are the queues' memory, writes the device's own request format into them and rings
 // doorbells in the device's memory, so the data path makes no system call.
 //
 // Package uverbs picks it by the device's driver. Its entry points take internal

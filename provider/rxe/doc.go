@@ -1,6 +1,6 @@
-// Package rxe is the provider for Soft-RoCE, the kernel's software device. The
-// kernel allocates the rings, this package fills and drains them, and the
-// doorbell is a system call.
+// Package rxe is the provider, or user-space driver, for Soft-RoCE, the kernel's software device. The kernel
+// allocates the rings, which are the queues' memory, and this package fills and drains them. The doorbell, which
+// tells the device of new requests, is a system call.
 //
 // Package uverbs picks it by the device's driver. Its entry points take internal
 // types, so no other module can call them, and they may change in any release.
