@@ -1,6 +1,7 @@
 // Package work defines the requests that a program posts to a queue pair, and the completions that it polls.
-// Package uverbs posts and polls them, and the upper packages take them where a call names registered memory or a
-// batch of requests.
+// A queue pair is RDMA's counterpart of a socket. To post a request is to hand it to the device, which reports the
+// outcome as a completion. This package does nothing by itself: package uverbs posts and polls these values, and
+// packages such as qp take them where a call names registered memory or a batch of requests.
 //
 // A [Send] is any request for the send queue. It is a message, which lands in a buffer that the peer has posted
 // with a [Recv], or else a one-sided operation: a write, read or atomic, which accesses the peer's memory without
