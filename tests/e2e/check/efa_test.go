@@ -19,5 +19,5 @@ func TestCheckBlamesTheSecurityGroup(t *testing.T) {
 	slow(t)
 	expect.OK(t, control.Block(1, true))
 	defer func() { expect.OK(t, control.Block(1, false)) }()
-	betweenCards(t, 1).WantFailures(t, checkreport.Failure{Heading: fmt.Sprintf("unreachable: %s efa_0 to %[1]s efa_1", hostname(t)), Detail: "got no answer", Remedy: "security group"})
+	betweenCards(t, 1).WantFailures(t, checkreport.Failure{Heading: fmt.Sprintf("unreachable: %s efa_0 to %s efa_1", hostname(t, 0), hostname(t, 1)), Detail: "got no answer", Remedy: "security group"})
 }

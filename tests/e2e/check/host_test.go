@@ -34,9 +34,13 @@ func slow(t *testing.T) {
 	}
 }
 
-func hostname(t *testing.T) string {
+// hostname returns what the report calls a rank of this guest.
+func hostname(t *testing.T, rank int) string {
 	name, err := os.Hostname()
 	expect.OK(t, err)
+	if name == "(none)" {
+		return fmt.Sprint("rank ", rank)
+	}
 	return name
 }
 
@@ -90,13 +94,13 @@ func TestCheckPrintsARailBelowMinGbps(t *testing.T) {
 	slow(t)
 	name := devices()[0]
 	process.Start(t, "pureverbs check --duration 0 --min-gbps 1e6 -d nosuch,"+name).Wait(1,
-		"Gb/s from row to column", "FAIL: slow", "failure: slow", name+" with itself", "--min-gbps is", "failure: down: "+hostname(t)+" nosuch", "FAILED: 0 of 1 rail")
+		"Gb/s from row to column", "FAIL: slow", "failure: slow", name+" with itself", "--min-gbps is", "failure: down: "+hostname(t, 0)+" nosuch", "FAILED: 0 of 1 rail")
 }
 
 func TestCheckShowsProgressOnATerminal(t *testing.T) {
 	slow(t)
 	output := testbed.Shell(t, `mkdir -p /dev/pts; mountpoint -q /dev/pts || mount -t devpts devpts /dev/pts
-		TERM=xterm script -qec "stty cols 80; pureverbs check -d `+devices()[0]+`" /dev/null`)
+		TERM=xterm script -qec "stty cols 80; pureverbs check --min-percent 0 -d `+devices()[0]+`" /dev/null`)
 	if !strings.Contains(output, "\rchecking 1 host in 1 round [=") || !strings.Contains(output, "PASSED: 1 of 1 rail") {
 		t.Errorf("the terminal shows %q", output)
 	}
@@ -105,7 +109,8 @@ func TestCheckShowsProgressOnATerminal(t *testing.T) {
 // wantOneCorruptByteFound has the first card damage one byte of its nth long message. corrupt is that of the model's package control.
 func wantOneCorruptByteFound(t *testing.T, corrupt func(card, n int) (bool, error), n int, remedy string) {
 	slow(t)
-	host, names := hostname(t), twoCards(t)
+	names := twoCards(t)
+	first, second := hostname(t, 0)+" "+names[0], hostname(t, 1)+" "+names[1]
 	_, err := corrupt(0, n)
 	expect.OK(t, err)
 	t.Cleanup(func() {
@@ -114,5 +119,5 @@ func wantOneCorruptByteFound(t *testing.T, corrupt func(card, n int) (bool, erro
 		}
 	})
 	r := betweenCards(t, 1)
-	r.WantFailures(t, checkreport.Failure{Heading: fmt.Sprintf("corrupt: %s %s to %[1]s %[3]s", host, names[0], names[1]), Detail: fmt.Sprintf("on %s %s: byte ", host, names[1]), Remedy: remedy})
+	r.WantFailures(t, checkreport.Failure{Heading: "corrupt: " + first + " to " + second, Detail: "on " + second + ": byte ", Remedy: remedy})
 }

@@ -14,7 +14,7 @@ func TestCheckNamesPortsInDifferentPartitions(t *testing.T) {
 	slow(t)
 	subnet.Partition(t, 0, 0x7fff, 0x8001)
 	subnet.Partition(t, 1, 0x7fff, 0x8002)
-	betweenCards(t, 1).WantFailures(t, checkreport.Failure{Heading: fmt.Sprintf("no_route: %s mlx5_0 to %[1]s mlx5_1", hostname(t)), Detail: "no network in common", Remedy: "one partition"})
+	betweenCards(t, 1).WantFailures(t, checkreport.Failure{Heading: fmt.Sprintf("no_route: %s mlx5_0 to %s mlx5_1", hostname(t, 0), hostname(t, 1)), Detail: "no network in common", Remedy: "one partition"})
 }
 
 func TestCheckUsesTheConnectionManagerOverIPoIB(t *testing.T) {

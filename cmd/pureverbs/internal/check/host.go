@@ -15,6 +15,9 @@ import (
 func ThisHost(version string) Host {
 	// The report can do without either.
 	name, _ := os.Hostname()
+	if name == "(none)" { // Linux's word for a name that nobody has set
+		name = ""
+	}
 	kernel, _ := os.ReadFile("/proc/sys/kernel/osrelease")
 	return Host{Name: name, Version: version, CPUs: runtime.GOMAXPROCS(0), Kernel: strings.TrimSpace(string(kernel))}
 }

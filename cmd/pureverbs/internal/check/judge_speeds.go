@@ -9,6 +9,9 @@ import (
 // latencyFactor is how many times the median a latency must be for a warning. Paths through more switches stay below it.
 const latencyFactor = 4
 
+// minMedianRails is the fewest rails whose median can fail one of them. With fewer, a rail far below it is a warning.
+const minMedianRails = 3
+
 // A kind is a set of rails that should be equally fast.
 type kind struct {
 	driver, linkLayer string
@@ -73,7 +76,7 @@ func (r *Report) judgeSpeeds() {
 			if ports[rail.A].isSoftware() || ports[rail.B].isSoftware() {
 				minPercent = r.Limits.MinSoftwarePercent
 			}
-			r.judgeBandwidth(rail, usualGbps, minPercent, k.remedy(ports[rail.A], ports[rail.B]))
+			r.judgeBandwidth(rail, usualGbps, minPercent, len(kinds[k]), k.remedy(ports[rail.A], ports[rail.B]))
 			if usualLatency > 0 && rail.Latency > latencyFactor*usualLatency && len(rail.Failures) == 0 {
 				r.Warnings = append(r.Warnings, Finding{
 					Cause: causeLatency, Pairs: []Pair{rail.pair()}, Detail: fmt.Sprintf("the latency is %s µs, and the median %s", figure(rail.Latency), figure(usualLatency)),
@@ -84,17 +87,22 @@ func (r *Report) judgeSpeeds() {
 	}
 }
 
-func (r *Report) judgeBandwidth(rail *Rail, usualGbps float64, minPercent int, remedy string) {
+func (r *Report) judgeBandwidth(rail *Rail, usualGbps float64, minPercent, rails int, remedy string) {
 	from, to, gbps := rail.A, rail.B, rail.GbpsAToB
 	if rail.GbpsBToA < gbps {
 		from, to, gbps = to, from, rail.GbpsBToA
 	}
 	detail := fmt.Sprintf("%v sends %s Gb/s to %v, ", from, figure(gbps), to)
-	switch percent := 100 * gbps / usualGbps; {
-	case percent < float64(minPercent):
-		detail += fmt.Sprintf("which is %.0f%% of the median of %s", percent, figure(usualGbps))
+	percent := 100 * gbps / usualGbps
+	comparison := fmt.Sprintf("which is %.0f%% of the median of %s", percent, figure(usualGbps))
+	switch standsOut := percent < float64(minPercent); {
+	case standsOut && rails >= minMedianRails:
+		detail += comparison
 	case gbps < r.Limits.MinGbps:
 		detail += fmt.Sprintf("and --min-gbps is %v", r.Limits.MinGbps)
+	case standsOut:
+		r.Warnings = append(r.Warnings, Finding{Cause: causeSlow, Pairs: []Pair{rail.pair()}, Detail: detail + comparison, Remedy: remedy})
+		return
 	default:
 		return
 	}

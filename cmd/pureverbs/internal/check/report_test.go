@@ -81,10 +81,19 @@ func TestSoftwareDevicesMayVaryMore(t *testing.T) {
 	wantFindings(t, o.report(usualLimits).Failures, "slow: n2 fast and n3 fast")
 }
 
+func TestAMedianOfFewRailsOnlyWarns(t *testing.T) {
+	o := soundOutcome(2)
+	o.change(0, 1, func(r *pairtest.Result) { r.GbpsIn = 100 })
+	r := o.report(usualLimits)
+	wantFindings(t, r.Failures)
+	wantFindings(t, r.Warnings, "slow: n0 fast and n1 fast")
+}
+
 func TestAPortIsNotSlowerThanItself(t *testing.T) {
 	o := soundOutcome(1)
 	o.pairs = []pairOutcome{{roundResult: roundResult{Rails: []pairtest.Result{{LeaderPort: "fast", FollowerPort: "fast", GbpsOut: 400, GbpsIn: 100}}}}}
-	wantFindings(t, o.report(usualLimits).Failures)
+	r := o.report(usualLimits)
+	wantFindings(t, append(r.Failures, r.Warnings...), "untested at n0 storage")
 }
 
 func TestRanksOfOneNameDifferInTheMatrix(t *testing.T) {
