@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"strings"
 	"sync"
 	"time"
 
@@ -26,7 +27,7 @@ const (
 )
 
 // The hub is the rank that the others, the spokes, connect to. A goroutine for each spoke turns what it sends into events.
-// Only the goroutine that is in a call of the Meeting takes events, and only it touches spokes and absent.
+// Only the goroutine that is in a call of the Meeting takes events, and only it touches spokes, absent and trouble.
 type hub struct {
 	job      Job
 	config   Config
@@ -39,8 +40,9 @@ type hub struct {
 	stop     context.CancelFunc
 	workers  sync.WaitGroup
 
-	spokes map[int]net.Conn
-	absent map[int]string // why
+	spokes  map[int]net.Conn
+	absent  map[int]string // why
+	trouble error          // the last event before the start that may explain an absence
 }
 
 // An event is a spoke's arrival, one of its frames, or the end of its connection.
@@ -84,6 +86,9 @@ func (h *hub) listen(ctx context.Context) error {
 		return err
 	}
 	local := ""
+	if strings.EqualFold(host, "localhost") {
+		host = loopback.String()
+	}
 	if ip, err := netip.ParseAddr(host); err == nil && ip.IsLoopback() && len(h.job.otherHosts) == 0 {
 		local, h.addr = host, ip
 	}
@@ -93,7 +98,7 @@ func (h *hub) listen(ctx context.Context) error {
 			return nil
 		}
 		if given == 0 && h.hasTwinAt(ctx, port) {
-			return fault.Invalid("another job with the ID %q is meeting on this host; give each job an ID of its own", h.job.ID)
+			return fault.Invalid("another job with the ID %q is meeting on this host, or two processes have rank %d; give each job an ID of its own", h.job.ID, h.job.Rank)
 		}
 	}
 	return fmt.Errorf("open the meeting: %w; give the meeting point a port that is free", err)
@@ -176,15 +181,11 @@ func refuse(conn net.Conn, reason error) {
 func (h *hub) awaitSpokes(ctx context.Context) error {
 	reports := time.NewTicker(reportInterval)
 	defer reports.Stop()
-	var (
-		outOfPatience = after(h.config.Patience)
-		changed       bool
-		trouble       error
-	)
+	outOfPatience, changed := after(h.config.Patience), false
 	for len(h.spokes) < h.job.Size-1 {
 		select {
 		case e := <-h.events:
-			trouble, changed = cmp.Or(h.seat(e), trouble), true
+			h.trouble, changed = cmp.Or(h.seat(e), h.trouble), true
 		case <-reports.C:
 			if changed {
 				h.notifyAll(h.missing(nil).frame(frameWaiting))
@@ -194,7 +195,7 @@ func (h *hub) awaitSpokes(ctx context.Context) error {
 			return nil
 		case <-ctx.Done():
 			v := h.missing(nil)
-			v.reason = h.notCome(ctx.Err(), trouble)
+			v.reason = h.notCome(ctx.Err())
 			return h.fail(v, ctx.Err())
 		}
 	}
@@ -258,11 +259,11 @@ func (h *hub) missing(given map[int][]byte) (v verdict) {
 	return v
 }
 
-func (h *hub) notCome(cause, trouble error) string {
+func (h *hub) notCome(cause error) string {
 	host, _, _ := splitMeeting(h.job.Meeting) // listen has checked it
 	text := notCome(hostPort(host, uint16(h.listener.Addr().(*net.TCPAddr).Port)), cause)
-	if trouble != nil {
-		text += "; " + trouble.Error()
+	if h.trouble != nil {
+		text += "; " + h.trouble.Error()
 	}
 	return text
 }
@@ -283,7 +284,7 @@ func (h *hub) start(ctx context.Context) ([]entry, error) {
 		conn := h.spokes[rank]
 		if conn == nil {
 			if rank != h.job.Rank {
-				h.absent[rank] = h.notCome(fmt.Errorf("after %v", h.config.Patience), nil)
+				h.absent[rank] = h.notCome(fmt.Errorf("after %v", h.config.Patience))
 			}
 			continue
 		}
@@ -340,15 +341,23 @@ func (h *hub) round(ctx context.Context, r request) ([]entry, error) {
 				}
 			}
 		case <-ctx.Done():
-			if abortIfAsked(ctx, h) {
-				return nil, ctx.Err()
-			}
-			v := h.missing(given)
-			v.reason = fmt.Sprintf("the hub has stopped waiting (%v)", ctx.Err())
-			return nil, h.fail(v, ctx.Err())
+			return nil, h.giveUp(ctx, given)
 		}
 	}
 	return h.publish(ctx, r.root, given)
+}
+
+// giveUp ends a round whose context has ended. Only a deadline is the fault of the spokes whose records are missing.
+func (h *hub) giveUp(ctx context.Context, given map[int][]byte) error {
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) || context.Cause(ctx) == context.DeadlineExceeded {
+		v := h.missing(given)
+		v.reason = fmt.Sprintf("rank %d has stopped waiting for an answer (%v)", h.job.Rank, context.DeadlineExceeded)
+		return h.fail(v, context.DeadlineExceeded)
+	}
+	if !abortIfAsked(ctx, h) {
+		h.abort("it was stopped")
+	}
+	return ctx.Err()
 }
 
 func (h *hub) abort(reason string) {

@@ -175,7 +175,7 @@ func (m *Meeting) During(ctx context.Context, work func(context.Context) error) 
 		}
 		close(ready)
 		<-working.Done()
-		stopWaiting(nil)
+		stopWaiting(ctx.Err())
 	}()
 	_, err := m.side.round(waiting, request{root: everyRank, ready: ready})
 	_, aborted := errors.AsType[abortError](context.Cause(waiting))

@@ -273,6 +273,60 @@ func TestALatecomerIsTold(t *testing.T) {
 	expect.Text(t, err, errTooLate.Error())
 }
 
+func TestOnlyADeadlineBlamesTheSpokes(t *testing.T) {
+	stopped, stop := context.WithCancel(t.Context())
+	stop()
+	late, release := context.WithDeadline(t.Context(), time.Time{})
+	defer release()
+	for blamed, ctx := range []context.Context{stopped, late} {
+		for _, call := range []func(*Meeting) error{
+			func(m *Meeting) error { _, err := m.Exchange(ctx, nil, 0); return err },
+			func(m *Meeting) error { return m.During(ctx, func(context.Context) error { return nil }) },
+		} {
+			meetings := meetAll(t, newJob(2), strict)
+			expect.Error(t, call(meetings[0]), ctx.Err())
+			_, err := meetings[1].Exchange(t.Context(), nil, 0)
+			wantAbsent(t, err, blamed)
+		}
+	}
+}
+
+func TestATolerantMeetingSaysWhomItTurnedAway(t *testing.T) {
+	h := &hub{job: newJob(2), config: tolerant, started: make(chan struct{}), absent: map[int]string{}}
+	expect.OK(t, h.listen(t.Context()))
+	defer h.listener.Close()
+	h.trouble = h.objection(hello{version: version, size: 2})
+	opening, err := h.start(t.Context())
+	expect.OK(t, err)
+	expect.Text(t, errors.New(string(opening[1].data)), "not at the meeting", "two processes have rank 0")
+}
+
+func TestAnotherJobsMeetingIsRemembered(t *testing.T) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	expect.OK(t, err)
+	defer listener.Close()
+	ctx, cancel := context.WithCancel(t.Context())
+	go func() {
+		defer cancel()
+		for _, answer := range [][]byte{hello{version: version}.bytes(), nil, nil} {
+			if conn, err := listener.Accept(); err == nil {
+				_, _ = conn.Write(answer)
+				_ = conn.Close()
+			}
+		}
+	}()
+	_, err = Meet(ctx, Job{Rank: 1, Size: 2, Meeting: listener.Addr().String()}, strict)
+	expect.Text(t, err, errOtherJob.Error())
+}
+
+func TestAMeetingOnLocalhostStaysOffTheNetwork(t *testing.T) {
+	job := newJob(2)
+	job.Meeting = "localhost"
+	if addr := meetAll(t, job, strict)[0].side.(*hub).listener.Addr(); !addrOf(addr).IsLoopback() {
+		t.Errorf("the hub listens on %v", addr)
+	}
+}
+
 func TestTooLongARecordIsRefused(t *testing.T) {
 	_, err := meetAll(t, newJob(1), strict)[0].Exchange(t.Context(), make([]byte, MaxRecord+1), 0)
 	expect.Error(t, err, fault.ErrInvalid, "limit")

@@ -73,7 +73,7 @@ func findHub(ctx context.Context, job Job, token token) (*spoke, error) {
 	if winner != nil {
 		return winner, nil
 	}
-	absent := &AbsentError{Err: fmt.Errorf("no meeting of this job was found on %s (%w); %s; the last attempt: %s", addrs[0], ctx.Err(),
+	absent := &AbsentError{Err: fmt.Errorf("no meeting of this job was found on %s (%w); %s; calling it gave: %s", addrs[0], ctx.Err(),
 		cmp.Or(job.advice, "check that the job's first rank runs on that host, and that TCP reaches it"), cmp.Or(obstacles[0], ctx.Err()).Error())}
 	if job.role == hubIfRankZero {
 		absent.Ranks = []int{0}
@@ -81,7 +81,7 @@ func findHub(ctx context.Context, job Job, token token) (*spoke, error) {
 	return nil, absent
 }
 
-// keepCalling returns a spoke, or once ctx has ended the last error.
+// keepCalling returns a spoke, or once ctx has ended the error that says most.
 func keepCalling(ctx context.Context, addr string, token token, longest time.Duration) (_ *spoke, obstacle error) {
 	for wait := firstPause; ctx.Err() == nil; wait = min(2*wait, longest) {
 		attempt, cancel := context.WithTimeout(ctx, helloTime)
@@ -90,7 +90,8 @@ func keepCalling(ctx context.Context, addr string, token token, longest time.Dur
 		if err == nil {
 			return s, nil
 		}
-		if ctx.Err() == nil || obstacle == nil { // an attempt that ran its course says more
+		// An attempt that ran its course says more, but a meeting that has come and gone says more than a closed port.
+		if obstacle == nil || ctx.Err() == nil && !errors.Is(obstacle, errOtherJob) {
 			obstacle = err
 		}
 		pause(ctx, wait)

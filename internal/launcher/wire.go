@@ -30,7 +30,8 @@ const (
 
 var (
 	errProtocol = errors.New("it broke the protocol of the meeting")
-	errStranger = errors.New("another program or job has that port")
+	errStranger = errors.New("another program has that port")
+	errOtherJob = errors.New("another job's meeting has answered on that port; if that is this job, give all ranks the same members, or the same name for the job")
 )
 
 // A hello is what each side sends first, the hub before the spoke. Every version keeps its size and its first three fields.
@@ -44,7 +45,7 @@ func (h hello) bytes() []byte {
 	return appendNumbers(append(append([]byte(magic), h.version), h.token[:]...), h.rank, h.size)
 }
 
-// readHello returns errStranger unless the hello has the wanted token.
+// readHello returns errStranger or errOtherJob unless the hello has the wanted token.
 func readHello(r io.Reader, want token) (hello, error) {
 	b := make([]byte, helloSize)
 	if _, err := io.ReadFull(r, b); err != nil {
@@ -53,8 +54,11 @@ func readHello(r io.Reader, want token) (hello, error) {
 	d := decoder{rest: b}
 	ours := string(d.take(len(magic))) == magic
 	h := hello{d.take(1)[0], token(d.take(len(want))), d.number(), d.number()}
-	if !ours || h.token != want {
+	switch {
+	case !ours:
 		return hello{}, errStranger
+	case h.token != want:
+		return hello{}, errOtherJob
 	}
 	return h, nil
 }
