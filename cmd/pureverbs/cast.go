@@ -40,7 +40,8 @@ where the link leads.
 
 A directory is copied with its regular files, directories, symbolic links and permission bits, but without owners,
 times or hard links, and its SHA-256 is that of a tar archive of these. If a receiver's PATH is a directory already,
-the copy is merged into it: files that differ are replaced, and nothing is removed. Nothing is written outside PATH.
+the copy is merged into it, one whole file after the other: files that differ are replaced, and nothing is removed.
+The merge needs room for the whole copy, and fails at a mount point inside PATH. Links inside PATH are not followed.
 
 The partial copy of a file has no name, so not even SIGKILL leaves it behind. That of a directory, or of a file on a
 file system such as NFS, is called .pureverbs-cast-*, and is removed on any failure and on SIGHUP, SIGINT, SIGQUIT and SIGTERM.
@@ -145,7 +146,7 @@ func listMembers(w io.Writer, m *membership) error {
 	return writeTable(w, rows)
 }
 
-// run returns the file's SHA-256 once every member has it in place. The file is
+// run returns the SHA-256 once every member has its copy in place. The path is
 // opened first, so that a wrong path shows without a wait for the others.
 func (j castJob) run(ctx context.Context) (sum []byte, err error) {
 	var file castFile

@@ -107,6 +107,18 @@ func TestCastMergesIntoADirectory(t *testing.T) {
 	}
 }
 
+func TestCastPutsANewDirectoryWhereALinkLeads(t *testing.T) {
+	jobs, shared := castJobs(t, 2), t.TempDir()
+	target := filepath.Join(shared, "new")
+	writeFiles(t, jobs[0].path, map[string]string{"d/a": "1"})
+	expect.OK(t, errors.Join(os.Symlink(target, jobs[1].path), os.Chmod(shared, 0o770|fs.ModeSetgid)))
+	runCast(t, jobs)
+	for _, dir := range []string{jobs[0].path, filepath.Join(jobs[0].path, "d")} {
+		expect.OK(t, os.Chmod(dir, 0o750|fs.ModeSetgid)) // as the copy's directories inherit it
+	}
+	wantTree(t, target, describeTree(t, jobs[0].path))
+}
+
 // Members that share a host or a file system have the same PATH, which for some is the original.
 func TestCastAmongMembersWithTheSamePath(t *testing.T) {
 	jobs := castJobs(t, 5)

@@ -34,6 +34,7 @@ type treeEntry struct {
 }
 
 // CreateTree starts a directory for dir. It has the given permissions unless it exists already.
+// If dir is a symbolic link, the directory goes where that leads.
 func CreateTree(dir string, permissions fs.FileMode) (*Tree, error) {
 	t := &Tree{
 		path: dir, hidden: hiddenPrefix + rand.Text(), target: ".",
@@ -42,7 +43,8 @@ func CreateTree(dir string, permissions fs.FileMode) (*Tree, error) {
 	base := dir
 	info, err := os.Stat(dir)
 	if errors.Is(err, fs.ErrNotExist) {
-		base, t.target, err = Parent(dir), filepath.Base(dir), nil
+		dir, err = resolve(withoutFinalSlashes(dir))
+		base, t.target = filepath.Dir(dir), filepath.Base(dir)
 	} else if err == nil && !info.IsDir() {
 		err = ErrNotDirectory
 	}
@@ -50,25 +52,55 @@ func CreateTree(dir string, permissions fs.FileMode) (*Tree, error) {
 		t.base, err = os.OpenRoot(base)
 	}
 	if err == nil {
-		err = t.base.Mkdir(t.hidden, 0o700)
+		err = t.writeIn(".", func() error { return t.base.Mkdir(t.hidden, 0o700) })
 		if err != nil {
 			err = errors.Join(err, t.base.Close())
 		}
 	}
 	if err != nil {
-		return nil, fmt.Errorf("create %q: %w", dir, err)
+		return nil, fmt.Errorf("create %q: %w", t.path, err)
 	}
 	return t, nil
 }
 
 // Parent returns the directory that holds dir. It leaves ".." to the kernel, which counts from where a link leads.
 func Parent(dir string) string {
+	parent, _ := filepath.Split(withoutFinalSlashes(dir))
+	return parent + "."
+}
+
+func withoutFinalSlashes(dir string) string {
 	for len(dir) > 1 && os.IsPathSeparator(dir[len(dir)-1]) {
 		dir = dir[:len(dir)-1]
 	}
-	parent, _ := filepath.Split(dir)
-	return parent + "."
+	return dir
 }
+
+// writeIn makes a change to the entries of dir. An earlier copy may have made the tree's directories read-only,
+// so those are writable for the moment of the change. The directory that holds a new tree is left as it is.
+func (t *Tree) writeIn(dir string, change func() error) error {
+	const attempts = 10 // other processes with the same path may be granting and withdrawing the permission too
+	err := change()
+	for range attempts {
+		if !errors.Is(err, fs.ErrPermission) || dir == "." && t.target != "." {
+			break
+		}
+		info, statErr := t.base.Stat(dir)
+		switch {
+		case statErr != nil:
+			return err
+		case info.Mode()&ownerWrite != 0:
+			err = change()
+		case t.base.Chmod(dir, info.Mode()|ownerWrite) != nil:
+			return err
+		default:
+			err = errors.Join(change(), t.base.Chmod(dir, info.Mode()))
+		}
+	}
+	return err
+}
+
+const ownerWrite = 0o200
 
 // add creates an entry. Its parent must be a directory of this tree, so no name passes through a symbolic link.
 func (t *Tree) add(name string, mode fs.FileMode, create func(staged string) error) error {
@@ -145,7 +177,7 @@ func (t *Tree) Commit() error {
 		if !moved[e.name] {
 			continue
 		}
-		if err := t.base.Chmod(path.Join(t.target, e.name), e.mode.Perm()); err != nil {
+		if err := t.setPermissions(e); err != nil {
 			return t.explain("finish", e.name, err)
 		}
 	}
@@ -153,6 +185,16 @@ func (t *Tree) Commit() error {
 		return fmt.Errorf("%s is in place, but a crash could undo that: %w", t.path, err)
 	}
 	return nil
+}
+
+// setPermissions keeps the set-group-ID bit, which a new directory inherits so that later files get a shared group.
+func (t *Tree) setPermissions(dir treeEntry) error {
+	final := path.Join(t.target, dir.name)
+	info, err := t.base.Lstat(final)
+	if err != nil {
+		return err
+	}
+	return t.base.Chmod(final, dir.mode.Perm()|info.Mode()&fs.ModeSetgid)
 }
 
 // checkKinds refuses, before anything has changed, to put a directory in the place of anything else or the reverse.
@@ -178,7 +220,7 @@ func (t *Tree) move(e treeEntry) (moved bool, err error) {
 	if t.isInPlace(e, staged, final) {
 		return false, nil
 	}
-	err = t.base.Rename(staged, final)
+	err = t.writeIn(path.Dir(final), func() error { return t.base.Rename(staged, final) })
 	if err != nil && t.isInPlace(e, staged, final) {
 		return false, nil
 	}
@@ -223,4 +265,6 @@ func (t *Tree) sameContent(a, b string) bool {
 }
 
 // Close discards whatever Commit has not moved.
-func (t *Tree) Close() error { return errors.Join(t.base.RemoveAll(t.hidden), t.base.Close()) }
+func (t *Tree) Close() error {
+	return errors.Join(t.writeIn(".", func() error { return t.base.RemoveAll(t.hidden) }), t.base.Close())
+}
