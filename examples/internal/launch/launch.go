@@ -27,26 +27,34 @@ func Main(member Member) {
 	flag.Parse()
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	var err error
-	if *members == "" {
-		err = run(ctx, group.JoinEnv, group.Config{}, member)
-	} else {
-		addrs := map[int]string{}
-		for i, addr := range strings.FieldsFunc(*members, func(r rune) bool { return r == ',' || r == ' ' }) {
-			addrs[i] = addr
-		}
-		err = run(ctx, group.Join, group.Config{Rank: *rank, Members: addrs}, member)
-	}
-	if errors.Is(err, group.ErrNoLauncher) {
-		fmt.Fprintf(os.Stderr, "Running %d members on in-process devices. For real ones, use a launcher such as srun or mpirun, or -members and -rank.\n", *count)
-		err = InProcess(ctx, *count, member)
-	}
+	err := start(ctx, *members, *rank, *count, member)
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
 }
+
+func start(ctx context.Context, members string, rank, count int, member Member) error {
+	if members != "" {
+		addrs := map[int]string{}
+		for i, addr := range strings.FieldsFunc(members, func(r rune) bool { return r == ',' || r == ' ' }) {
+			addrs[i] = addr
+		}
+		return run(ctx, group.Join, group.Config{Rank: rank, Members: addrs}, member)
+	}
+	if rank != 0 {
+		return errRankAlone
+	}
+	err := run(ctx, group.JoinEnv, group.Config{}, member)
+	if !errors.Is(err, group.ErrNoLauncher) {
+		return err
+	}
+	fmt.Fprintf(os.Stderr, "Running %d members on in-process devices. For real ones, use a launcher such as srun or mpirun, or -members and -rank.\n", count)
+	return InProcess(ctx, count, member)
+}
+
+var errRankAlone = errors.New("-rank needs -members; under a launcher, give neither")
 
 // InProcess runs count members, each on an in-process device.
 func InProcess(ctx context.Context, count int, member Member) error {
