@@ -10,7 +10,7 @@ type Node[T any] struct {
 	prev, next *Node[T]
 }
 
-// Next returns the node after n, or nil.
+// Next returns the node after n, or nil. n must be in a list.
 func (n *Node[T]) Next() *Node[T] { return n.next }
 
 // First returns the oldest node, or nil.
@@ -53,7 +53,6 @@ func (l *List[T]) Remove(n *Node[T]) {
 	} else {
 		l.last = n.prev
 	}
-	n.prev, n.next = nil, nil
 }
 
 // PopFront removes and returns the first node, or returns nil.

@@ -22,16 +22,17 @@ type Cond struct {
 	spinner             Spinner
 
 	parked fifo.List[parking]
-	spare  fifo.List[parking] // not a global pool, because a channel must stay within its synctest bubble
+	spare  *waiter // not a global pool, because a channel must stay within its synctest bubble
 }
 
 // A waiter is a parked goroutine.
 type waiter = fifo.Node[parking]
 
 type parking struct {
-	wake   chan struct{}
-	set    *Set
-	parked bool
+	wake      chan struct{}
+	set       *Set
+	parked    bool
+	nextSpare *waiter
 }
 
 // Wait unlocks mu, waits for Signal, Broadcast or the end of ctx, and locks mu again. It may wake spuriously. It returns
@@ -77,8 +78,7 @@ func (c *Cond) Park(ctx context.Context, set *Set, mu *sync.Mutex) (err error) {
 		<-w.Value.wake
 		err = nil
 	}
-	w.Value.set = nil
-	c.spare.PushFront(w)
+	w.Value.set, w.Value.nextSpare, c.spare = nil, c.spare, w
 	return err
 }
 
@@ -101,11 +101,11 @@ func (w *parking) await(ctx context.Context) error {
 }
 
 func (c *Cond) enqueue(set *Set) *waiter {
-	w := c.spare.PopFront()
+	w := c.spare
 	if w == nil {
 		w = &waiter{Value: parking{wake: make(chan struct{}, 1)}}
 	}
-	w.Value.set, w.Value.parked = set, true
+	c.spare, w.Value.set, w.Value.parked = w.Value.nextSpare, set, true
 	c.parked.PushBack(w)
 	c.waiting++
 	for _, p := range set.all() {
