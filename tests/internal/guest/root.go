@@ -12,6 +12,7 @@ import (
 var rootPackages = []string{
 	"base-files", "busybox-static", "dash", "coreutils", "grep", "sed", "util-linux", "kmod", "iproute2",
 	"libc-bin", "bash", // ldd is a script for bash
+	"bash-completion", "bsdutils", // for the tests of completion, and for script, which gives a command a terminal
 	"libibverbs-dev", "ibverbs-providers", "ibverbs-utils", "librdmacm-dev", "rdmacm-utils",
 	"libfabric-dev", "libfabric-bin", "libucx-dev", "perftest", "curl",
 }
