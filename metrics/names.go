@@ -49,22 +49,13 @@ func (e emitter) socket(s socket.Stats) {
 func (e emitter) group(s group.Stats) {
 	e.gauge("members", s.Members, "Live members, added up over the groups that this process has joined.")
 	e.counter("failed_members_total", s.FailedMembers, "Members that this process has seen fail.")
-	e.gauge("connections", s.Conns, "Connections that are open.")
-	e.counter("sends_total", s.Sends, "Messages sent.")
-	e.counter("receives_total", s.Receives, "Messages received.")
-	e.counter("writes_total", s.Writes, "Writes to a peer's memory.")
-	e.counter("reads_total", s.Reads, "Reads of a peer's memory.")
-	e.counter("atomics_total", s.Atomics, "Atomic operations on a peer's memory.")
-	e.counter("sent_bytes_total", s.BytesSent, "Payload sent.")
-	e.counter("received_bytes_total", s.BytesReceived, "Payload received.")
-	e.counter("written_bytes_total", s.BytesWritten, "Payload written to a peer's memory.")
-	e.counter("read_bytes_total", s.BytesRead, "Payload read from a peer's memory.")
-	e.counter("copied_bytes_total", s.CopiedBytes, "Payload that the CPU copied.")
-	e.counter("zero_copy_bytes_total", s.ZeroCopyBytes, "Payload that moved without a copy.")
-	e.seconds("credit_stall_seconds_total", s.CreditStall, "Time during which data waited for room at the peer.")
-	e.gauge("pinned_bytes", s.PinnedBytes, "Host memory that is registered for RDMA.")
-	e.byCause("errors_total", s.Errors, "Operations that failed.")
-	e.byCause("failed_handshakes_total", s.FailedHandshakes, "Attempts to connect that failed, in either direction.")
+	// A group's queue pairs have the same metrics as those of package qp.
+	e.qp(qp.Stats{
+		Conns: s.Conns, Sends: s.Sends, Receives: s.Receives, Writes: s.Writes, Reads: s.Reads, Atomics: s.Atomics,
+		BytesSent: s.BytesSent, BytesReceived: s.BytesReceived, BytesWritten: s.BytesWritten, BytesRead: s.BytesRead,
+		CopiedBytes: s.CopiedBytes, ZeroCopyBytes: s.ZeroCopyBytes, CreditStall: s.CreditStall, PinnedBytes: s.PinnedBytes,
+		Errors: s.Errors, FailedHandshakes: s.FailedHandshakes,
+	})
 }
 
 func (e emitter) transfer(s transfer.Stats) {
