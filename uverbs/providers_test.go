@@ -191,7 +191,7 @@ func TestWaitingPollsOnADeviceWithoutInterrupts(t *testing.T) {
 			time.AfterFunc(time.Second, func() { _ = r.cq.Close() })
 			_, err = r.cq.Wait(t.Context(), dst)
 			expect.Error(t, err, ErrClosed)
-			if slices.Contains(r.file.commands, recordedCommand{id: abi.CmdCreateCompChannel}) {
+			if slices.Contains(r.file.recorded(), recordedCommand{id: abi.CmdCreateCompChannel}) {
 				t.Error("the CQ has a completion channel")
 			}
 		})
@@ -200,9 +200,10 @@ func TestWaitingPollsOnADeviceWithoutInterrupts(t *testing.T) {
 
 func TestRegisteringAndModifyingCarryDriverData(t *testing.T) {
 	r := openScatter(t, CQConfig{})
+	commands := r.file.recorded()
 	for _, want := range []recordedCommand{{abi.CmdRegMR, "register"}, {abi.CmdModifyQP, "modified"}} {
-		if !slices.Contains(r.file.commands, want) || slices.Contains(r.file.commands, recordedCommand{id: want.id}) {
-			t.Errorf("the kernel got %+v, want every command %d to carry %q", r.file.commands, want.id, want.driverData)
+		if !slices.Contains(commands, want) || slices.Contains(commands, recordedCommand{id: want.id}) {
+			t.Errorf("the kernel got %+v, want every command %d to carry %q", commands, want.id, want.driverData)
 		}
 	}
 }

@@ -174,3 +174,10 @@ func (f *recordingFile) Call(m *kernel.Method) error {
 	}
 	return f.File.Call(m)
 }
+
+// recorded returns the commands so far. A Close in another goroutine may still be adding to them.
+func (f *recordingFile) recorded() []recordedCommand {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return slices.Clone(f.commands)
+}
