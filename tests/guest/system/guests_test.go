@@ -4,6 +4,7 @@ package system
 
 import (
 	"cmp"
+	"errors"
 	"flag"
 	"fmt"
 	"io"
@@ -21,6 +22,15 @@ var (
 	exhaustive = flag.Bool("exhaustive", false, "boot every guest, and run every package at full length in those that can")
 	arch       = flag.String("arch", "amd64", "boot the guests of this `architecture`")
 )
+
+// failedGuests has the output of each guest that failed. Only the guest whose turn it is adds to it.
+var failedGuests []string
+
+// TestMain repeats failures at the end, because the output of later guests buries them, and a long log is often cut.
+func TestMain(m *testing.M) {
+	m.Run()
+	fmt.Print(strings.Join(failedGuests, ""))
+}
 
 // selection returns the packages to run and the flags for all of them, and sets the flags for single ones.
 func (b *boot) selection(t *testing.T, root string) (packages, flags []string) {
@@ -74,11 +84,14 @@ func (b boot) run(t *testing.T, root string, built func(), turn <-chan struct{})
 	t.Logf("the guest ran for %.0f s", time.Since(start).Seconds())
 	switch {
 	case err != nil:
-		t.Fatal(err)
 	case status != 0:
-		t.Fatal("tests failed in the guest")
+		err = errors.New("tests failed in the guest")
 	case (b.only != nil && !*exhaustive || b.fixed != nil) && strings.Contains(output.String(), "no tests to run"):
-		t.Fatal("the table names a package in which it selects no test")
+		err = errors.New("the table names a package in which it selects no test")
+	}
+	if err != nil {
+		failedGuests = append(failedGuests, fmt.Sprintf("-- the guest %s printed:\n%s%v\n", b.name, &output, err))
+		t.Fatal(err)
 	}
 }
 
