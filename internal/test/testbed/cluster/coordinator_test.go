@@ -30,6 +30,7 @@ func bootHost(t *testing.T, c *Coordinator, rank int) *testHost {
 			h.replies <- ParseReply(lines.Text())
 		}
 	}()
+	synctest.Wait() // a host gets no alarm until it is being served
 	return h
 }
 
