@@ -18,7 +18,8 @@ import (
 func commandCast(t *testing.T, size int64, flags string) (root, receiver *process.Process, copyPath string) {
 	first, last := commandCards(t)
 	dir := t.TempDir()
-	members, original, copyPath := filepath.Join(dir, "members"), filepath.Join(dir, "original"), filepath.Join(dir, "copy")
+	members, original := filepath.Join(dir, "members"), filepath.Join(dir, "original")
+	copyPath = filepath.Join(t.TempDir(), "copy") // alone, so that OpenFileSize cannot find the members file in its place
 	expect.OK(t, os.WriteFile(members, []byte("127.0.0.1:7475\n127.0.0.1:7476\n"), 0o600))
 	expect.OK(t, os.WriteFile(original, nil, 0o600))
 	expect.OK(t, os.Truncate(original, size))
