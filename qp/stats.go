@@ -93,7 +93,7 @@ type totals struct {
 var processTotals totals
 
 func (t *totals) Snapshot() counts {
-	sum, _ := t.members.Total()
+	sum := t.members.Total()
 	sum.Add(counts{failedHandshakes: t.failedHandshakes.Snapshot()})
 	return sum
 }
@@ -160,7 +160,7 @@ func (m *meter) Snapshot() counts {
 type domainSource Domain
 
 func (d *domainSource) Snapshot() counts {
-	sum, _ := d.totals.members.Total()
+	sum := d.totals.members.Total()
 	sum.pinnedBytes = d.domain.PinnedBytes()
 	return sum
 }

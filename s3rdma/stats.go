@@ -154,7 +154,4 @@ func (s *Server) Stats() Stats { return s.meter.snapshot(s.adapter.Snapshot()) }
 func (c *Client) Stats() Stats { return c.meter.snapshot(c.adapter.Snapshot()) }
 
 // TotalStats returns the sum over all servers and clients of the process, including those that were closed.
-func TotalStats() Stats {
-	pinned, _ := openAdapters.Total()
-	return processMeter.snapshot(pinned)
-}
+func TotalStats() Stats { return processMeter.snapshot(openAdapters.Total()) }

@@ -50,7 +50,7 @@ func (c *Conn) Stats() Stats { return Stats(c.meter.Snapshot()) }
 
 // Stats returns the sum over the connections that the listener has made, including closed ones, with its own failed handshakes and fallbacks.
 func (l *Listener) Stats() Stats {
-	sum, _ := l.conns.Total()
+	sum := l.conns.Total()
 	sum.Add(l.meter.Snapshot())
 	return Stats(sum)
 }
@@ -63,7 +63,7 @@ func (r *Receiver) Stats() Stats { return Stats(r.meter.Snapshot()) }
 
 // TotalStats returns the sum over all that this package has made in the process, including what is closed.
 func TotalStats() Stats {
-	sum, _ := processTotals.Total()
+	sum := processTotals.Total()
 	sum.Add(counts{FailedHandshakes: failedDials.Snapshot()})
 	return Stats(sum)
 }

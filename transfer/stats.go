@@ -89,10 +89,7 @@ var (
 )
 
 // TotalStats returns the sum over all engines of the process, including those that were closed.
-func TotalStats() Stats {
-	total, _ := allEngines.Total()
-	return allFailures.addTo(total)
-}
+func TotalStats() Stats { return allFailures.addTo(allEngines.Total()) }
 
 // An engineSource is an Engine as a member of allEngines.
 type engineSource struct{ *Engine }

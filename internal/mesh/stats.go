@@ -44,7 +44,7 @@ var (
 
 // TotalStats returns the sum over all meshes of the process, including those that are closed or never formed.
 func TotalStats() Stats {
-	total, _ := allMeshes.Total()
+	total := allMeshes.Total()
 	total.Add(Stats{Errors: failedJoins.Snapshot()})
 	return total
 }
@@ -52,7 +52,7 @@ func TotalStats() Stats {
 // Snapshot returns the mesh's counters. It also works after Close.
 func (m *Mesh) Snapshot() Stats {
 	c := &m.counters
-	stats, _ := c.conns.Total()
+	stats := c.conns.Total()
 	stats.Add(Stats{
 		Traffic:     session.Stats{CopiedBytes: c.copiedBytes.Load(), ZeroCopyBytes: c.zeroCopyBytes.Load(), CreditStall: time.Duration(c.stall.Load())},
 		PinnedBytes: m.domain.PinnedBytes(), FailedMembers: c.failedMembers.Load(),

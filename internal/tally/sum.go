@@ -41,13 +41,13 @@ func (s *Sum[S, P]) Leave(member Source[S]) {
 	}
 }
 
-// Total returns the sum over all members, past and present, and the number of the present ones.
-func (s *Sum[S, P]) Total() (total S, members int) {
+// Total returns the sum over all members, past and present.
+func (s *Sum[S, P]) Total() (total S) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	P(&total).Add(s.left)
 	for member := range s.members {
 		P(&total).Add(member.Snapshot())
 	}
-	return total, len(s.members)
+	return total
 }

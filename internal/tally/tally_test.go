@@ -49,11 +49,11 @@ func TestASumKeepsTheCountsOfThoseThatLeft(t *testing.T) {
 	gone.errors.Add(context.Canceled)
 	sum.Leave(gone)
 	sum.Leave(gone)
+	gone.errors.Add(context.Canceled) // too late to count
 	present.errors.Add(context.Canceled)
 	for range 2 {
-		total, members := sum.Total()
-		if total.errors["canceled"] != 2 || members != 1 {
-			t.Errorf("got %v of %d members, want 2 canceled of 1", total.errors, members)
+		if total := sum.Total(); total.errors["canceled"] != 2 {
+			t.Errorf("got %v, want 2 canceled", total.errors)
 		}
 	}
 }
