@@ -136,6 +136,8 @@ func explainUnresolved(err error) error {
 			"use the peer's address on an RDMA network", uverbs.ErrNoDevice, err)
 	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.ENODATA):
 		return fmt.Errorf("%w: nobody answers for that address on the link; check that the peer is up and can be pinged", err)
+	case errors.Is(err, syscall.EAGAIN):
+		return fmt.Errorf("%w: the InfiniBand port knows no subnet manager; check that one is running", err)
 	}
 	return fmt.Errorf("%w: check that an RDMA interface has a route to that address; `pureverbs doctor` tells", err)
 }

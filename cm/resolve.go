@@ -109,7 +109,7 @@ func (c *Conn) findRoute(ctx context.Context, local, remote kernel.SockAddr, ask
 		err = c.await(ctx, "check that the peer is up and can be pinged")
 	}
 	if err == nil {
-		err = c.command(askPath)
+		err = kernel.AskSubnetManager(ctx, resolveTimeout, func() error { return c.command(askPath) })
 	}
 	if err == nil {
 		err = c.await(ctx, "on InfiniBand, check that the subnet manager is running")

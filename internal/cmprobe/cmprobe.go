@@ -91,7 +91,8 @@ func (c *channel) resolve(peer kernel.SockAddr) error {
 	if _, err := c.await(abi.CMEventAddrResolved, c.ResolveAddr(peer, resolveTimeout)); err != nil {
 		return fmt.Errorf("%w: %w", ErrAddress, err)
 	}
-	if _, err := c.await(abi.CMEventRouteResolved, c.ResolveRoute(resolveTimeout)); err != nil {
+	asked := kernel.AskSubnetManager(c.ctx, resolveTimeout, func() error { return c.ResolveRoute(resolveTimeout) })
+	if _, err := c.await(abi.CMEventRouteResolved, asked); err != nil {
 		return fmt.Errorf("%w: %w", ErrPath, err)
 	}
 	return nil

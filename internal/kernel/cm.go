@@ -1,6 +1,10 @@
 package kernel
 
 import (
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
 	"time"
 
 	"github.com/pureverbs/pureverbs/abi"
@@ -89,9 +93,27 @@ func (id CMID) ResolveAddr(peer SockAddr, timeout time.Duration) error {
 	return id.File.Do(abi.UCMCmdResolveIP, Bytes(&in), nil)
 }
 
-// ResolveRoute starts to find the path to a resolved address.
+// ResolveRoute starts to find the path to a resolved address. Call it through AskSubnetManager.
 func (id CMID) ResolveRoute(timeout time.Duration) error {
 	return id.File.Do(abi.UCMCmdResolveRoute, Bytes(&abi.UCMResolveRoute{ID: id.Number, TimeoutMs: uint32(timeout.Milliseconds())}), nil)
+}
+
+// AskSubnetManager repeats resolveRoute while it fails with EAGAIN, for at most limit. After every event of an
+// InfiniBand port, such as a change of its partitions, the kernel forgets the way to the subnet manager, and refuses
+// all queries until it has found that again.
+func AskSubnetManager(ctx context.Context, limit time.Duration, resolveRoute func() error) error {
+	const pause = 10 * time.Millisecond
+	for start := time.Now(); ; {
+		err := resolveRoute()
+		if !errors.Is(err, syscall.EAGAIN) || time.Since(start) >= limit {
+			return err
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return fmt.Errorf("%w: %w", ctx.Err(), err)
+		}
+	}
 }
 
 // A CMRoute is the two ends of an identifier, and its device if it has one.

@@ -32,7 +32,7 @@ func QueryPath(ctx context.Context, system System, query PathQuery) (abi.PathRec
 		return abi.PathRec{}, err
 	}
 	stop := context.AfterFunc(ctx, func() { _ = file.Close() }) // wakes Next
-	route, err := query.run(file)
+	route, err := query.run(ctx, file)
 	if !stop() {
 		return abi.PathRec{}, ctx.Err()
 	}
@@ -42,7 +42,7 @@ func QueryPath(ctx context.Context, system System, query PathQuery) (abi.PathRec
 // queryTimeout is how long the kernel asks for the neighbour, and then for the path.
 const queryTimeout = 2 * time.Second
 
-func (q PathQuery) run(file CMFile) (CMRoute, error) {
+func (q PathQuery) run(ctx context.Context, file CMFile) (CMRoute, error) {
 	id, err := NewCMID(file, 1)
 	if err != nil {
 		return CMRoute{}, err
@@ -53,7 +53,7 @@ func (q PathQuery) run(file CMFile) (CMRoute, error) {
 	}
 	err = awaitStep(file, resolve(id))
 	if err == nil {
-		err = awaitStep(file, id.ResolveRoute(queryTimeout))
+		err = awaitStep(file, AskSubnetManager(ctx, queryTimeout, func() error { return id.ResolveRoute(queryTimeout) }))
 	}
 	if err != nil {
 		return CMRoute{}, err
