@@ -15,6 +15,7 @@ import (
 	"testing"
 
 	"github.com/pureverbs/pureverbs/group"
+	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/qp"
@@ -152,6 +153,21 @@ func TestLevelOfOneSideHoldsForBoth(t *testing.T) {
 	visit(t, "localhost", a, b)
 	formGroup(t, localhosts, a, b)
 	wantPaths(t, 0x8001, 9)
+}
+
+// The kernel refuses to ask the subnet manager for a while after any event of the port.
+func TestLevelHoldsJustAfterAnEvent(t *testing.T) {
+	from, to := testbed.Pair(t)
+	gid := func(node *testbed.Node) netip.Addr {
+		gids, err := node.Device.GIDs(1)
+		expect.OK(t, err)
+		return gids[0].Addr
+	}
+	query := kernel.PathQuery{Source: gid(from), Peer: gid(to), PKey: 0x8001}
+	subnet.Announce(t, from.Device, uverbs.EventPKeyChange, func() error { return control.SetPartitions(0, limitedFirst...) })
+	if path, err := kernel.QueryPath(testbed.Context(t), from.System, query); err != nil || path.SL != subnetLevel {
+		t.Errorf("the path has the level %d: %v", path.SL, err)
+	}
 }
 
 func TestAPortThatIsDownIsNotOffered(t *testing.T) {

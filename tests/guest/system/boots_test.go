@@ -57,7 +57,7 @@ const (
 	// slowOnTheModel also leaves out what tests only the model, or has run on rxe.
 	slowOnTheModel = slowTests + "|PodSends|Pingpong|PairsOver|ReloadUnderTraffic|EveryTestAgainstStock|CutLink|KilledPeer|StoppedServer|SlowReaders|Thousands|" +
 		"ClosingTheDevice|WaitMisses|TrafficClassSelects|SourceFollows|SendSucceedsIf|OneCallReceives|ManyGoroutines|^TestFeatures|FatalError"
-	slowOnInfiniBand = slowTests + "|PeersAgree|LevelOfOneSide|APortThatIsDown|CommandCast|CommandWithout|CommandBench|DoctorWithIPoIB"
+	slowOnInfiniBand = slowTests + "|PeersAgree|LevelOfOneSide|JustAfterAnEvent|APortThatIsDown|CommandCast|CommandWithout|CommandBench|DoctorWithIPoIB"
 	// ringTests are those that a variant of the model can affect most.
 	ringTests = "^Test(Operations|LargeTransfers|ScatterGather|Inline|Unsignaled|Fence|Drain|DCOperations|BadRemoteKey|CloseRacesWithPost|" +
 		"SameAsLibmlx5|BlueFlame|ErrorCompletions|TransfersAgainstC|AtomicsAgainstC)"
