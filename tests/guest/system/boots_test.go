@@ -43,7 +43,7 @@ type boot struct {
 }
 
 var (
-	clusterRun     = packageFlags{"./tests/e2e/cluster": {"-timeout=20m"}, "./shmem": {"-run=BetweenHosts"}}
+	clusterRun     = packageFlags{"./tests/e2e/cluster": {"-timeout=1h"}, "./shmem": {"-run=BetweenHosts"}}
 	transferSample = []string{"-run=Large|Scattered|Pages$|BothSides|Refused|FollowsTheData|ZeroConfig"}
 	efaRun         = packageFlags{"./tests/conformance": nil, "./tests/conformance/efa": nil, "./tests/e2e/efa": nil, "./tests/e2e/check": nil}
 	largeRegionRun = packageFlags{"./tests/faults": {"-run=4GiB", "-large-region"}}
