@@ -15,7 +15,9 @@ type architecture struct {
 	board       string // QEMU's -machine, unless the device needs another
 	emulatedCPU string
 	kernelArgs  []string
-	stage       string // of tests/run: it installs qemu and gcc
+	// emulationArgs keep the kernel from what QEMU emulates wrongly.
+	emulationArgs []string
+	stage         string // of tests/run: it installs qemu and gcc
 }
 
 // architectures has an entry for each value of Config.Arch, which Go and Debian spell alike.
@@ -27,7 +29,10 @@ var architectures = map[string]architecture{
 		// With erms the kernel copies by "rep movsb", which is emulated byte by byte.
 		emulatedCPU: "max,la57=off,erms=off",
 		kernelArgs:  []string{"console=ttyS0", "reboot=t", "no_timer_check", "tsc=reliable"},
-		stage:       "packages",
+		// QEMU 7.2 can leave garbage in the flags after cmpxchg16b, on which the kernel's allocator dies of a double fault.
+		// 141 is that instruction's feature. The CPU keeps it, because Open MPI cannot do without.
+		emulationArgs: []string{"clearcpuid=141"},
+		stage:         "packages",
 	},
 	"arm64": {
 		qemu:  "qemu-system-aarch64",

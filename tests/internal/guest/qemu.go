@@ -23,12 +23,16 @@ func (j *Job) qemuArgs(b boot, initramfs string, outputFile int) []string {
 		logLevel = "loglevel=8"
 	}
 	arch := architectures[j.config.Arch]
+	commandLine := slices.Concat(kernelArgs, arch.kernelArgs, m.kernelArgs, []string{logLevel})
+	if !b.kvm && !j.config.CountInstructions { // counts are of the code that a real CPU runs
+		commandLine = append(commandLine, arch.emulationArgs...)
+	}
 	return slices.Concat(
 		[]string{
 			"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
 			"-machine", cmp.Or(m.board, arch.board),
 			"-kernel", b.kernel.image(), "-initrd", initramfs,
-			"-append", strings.Join(slices.Concat(kernelArgs, arch.kernelArgs, m.kernelArgs, []string{logLevel}), " "),
+			"-append", strings.Join(commandLine, " "),
 			"-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console",
 			"-chardev", fmt.Sprintf("file,id=output,path=/dev/fd/%d,append=on", outputFile),
 			"-device", "virtio-serial-pci,max_ports=3", "-device", "virtserialport,chardev=output,nr=1",
