@@ -157,15 +157,15 @@ func TestLevelOfOneSideHoldsForBoth(t *testing.T) {
 
 // The kernel refuses to ask the subnet manager for a while after any event of the port.
 func TestLevelHoldsJustAfterAnEvent(t *testing.T) {
-	from, to := testbed.Pair(t)
-	gid := func(node *testbed.Node) netip.Addr {
-		gids, err := node.Device.GIDs(1)
+	from, to := cards(t, limitedFirst, limitedFirst)
+	gid := func(card layers.Settings) netip.Addr {
+		gids, err := card.Device.GIDs(1)
 		expect.OK(t, err)
 		return gids[0].Addr
 	}
 	query := kernel.PathQuery{Source: gid(from), Peer: gid(to), PKey: 0x8001}
 	subnet.Announce(t, from.Device, uverbs.EventPKeyChange, func() error { return control.SetPartitions(0, limitedFirst...) })
-	if path, err := kernel.QueryPath(testbed.Context(t), from.System, query); err != nil || path.SL != subnetLevel {
+	if path, err := kernel.QueryPath(testbed.Context(t), kernel.Host(), query); err != nil || path.SL != subnetLevel {
 		t.Errorf("the path has the level %d: %v", path.SL, err)
 	}
 }
