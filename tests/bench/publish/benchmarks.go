@@ -25,7 +25,7 @@ var benchmarkTables = map[string]benchmarkTable{
 	}},
 	"Idle": {"Idle streams", []column{{"Percent of a core", "%core", 0}, {"Goroutines", "goroutines", 0}}},
 	"Scale": {"Connections", []column{
-		{"For a write", "ns/msg", 0}, {"Against one connection", "msg/one-conn", 0}, {"To set one up, both ends", "ns/set-up", 0},
+		{"For a write", "ns/msg", 0}, {"Against one connection", "msg/one-conn", 0}, {"To set one up", "ns/set-up", 0},
 	}},
 	"ServerMemory": {"Clients × size of each object", []column{{"Server's memory, MiB", "MiB", 0}}},
 	"Streams": {"Size", []column{
