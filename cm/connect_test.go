@@ -41,7 +41,7 @@ func TestConnect(t *testing.T) {
 			t.Errorf("%s has device %s, port %d and error %v", n.Name, e.DeviceName(), e.Port(), e.Err())
 		}
 		got := e.query(t)
-		if got.State != uverbs.StateReadyToSend || got.Source.Addr != n.Addr || got.Retries != 6 || got.RNRRetries != uverbs.RetryForever || got.RNRDelay >= time.Millisecond {
+		if got.State != uverbs.StateReadyToSend || got.Source.Addr != n.Addr || got.Retries != n.DefaultRetries() || got.RNRRetries != uverbs.RetryForever || got.RNRDelay >= time.Millisecond {
 			t.Errorf("the queue pair on %s has %+v", n.Name, got)
 		}
 	}
