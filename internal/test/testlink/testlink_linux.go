@@ -1,6 +1,7 @@
 package testlink
 
 import (
+	"fmt"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -21,12 +22,17 @@ import (
 // Modprobe loads a kernel module, unless it is loaded.
 func Modprobe(t testing.TB, module string, parameters ...string) {
 	t.Helper()
+	expect.OK(t, modprobe(module, parameters...))
+}
+
+func modprobe(module string, parameters ...string) error {
 	if _, err := os.Stat("/sys/module/" + module); err == nil {
-		return
+		return nil
 	}
 	if out, err := exec.Command("modprobe", append([]string{module}, parameters...)...).CombinedOutput(); err != nil {
-		t.Fatalf("modprobe %s: %v\n%s", module, err, out)
+		return fmt.Errorf("modprobe %s: %w\n%s", module, err, out)
 	}
+	return nil
 }
 
 // HideNode moves a device node to where no search for it looks, until the test ends.
@@ -74,7 +80,7 @@ type Device struct {
 // interface has the device's name with "nic" appended.
 func Rxe(t testing.TB, name string, prefixes ...string) *Device {
 	t.Helper()
-	Modprobe(t, "crc32_generic")
+	_ = modprobe("crc32_generic") // the kernels that lack this module have an rxe that does not need it
 	Modprobe(t, "rdma_rxe")
 	dev := &Device{Name: name, NIC: Dummy(t, name+"nic", prefixes...)}
 	expect.OK(t, link.Add(name, dev.NIC.Attrs().Name))
