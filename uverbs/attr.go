@@ -109,7 +109,7 @@ func newFeatures(resp *abi.ExQueryDeviceResp, caps provider.Caps) Features {
 		SRQ:            shares && resp.Base.MaxSRQ > 0,
 		SRQResize:      resp.Base.MaxSRQ > 0 && caps.SRQResize,
 		Pause:          caps.Pause,
-		OnDemandPaging: pagesOnDemand(resp.ODPCaps),
+		OnDemandPaging: pagesOnDemand(resp.ODPCaps) && !caps.FaultyOnDemandPaging,
 		DMABuf:         caps.DMABuf,
 		Timestamps:     caps.Timestamps,
 	}

@@ -19,5 +19,8 @@ func TestOnDemandPagingNeedsEveryOperationOnRC(t *testing.T) {
 		if got := newFeatures(&abi.ExQueryDeviceResp{ODPCaps: caps}, provider.Caps{}).OnDemandPaging; got != want {
 			t.Errorf("OnDemandPaging is %t for %+v", got, caps)
 		}
+		if newFeatures(&abi.ExQueryDeviceResp{ODPCaps: caps}, provider.Caps{FaultyOnDemandPaging: true}).OnDemandPaging {
+			t.Errorf("a faulty driver has OnDemandPaging for %+v", caps)
+		}
 	}
 }

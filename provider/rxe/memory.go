@@ -22,7 +22,7 @@ const (
 // RegisterMemory refuses or explains a region with more pages than the kernel can list.
 func (c *context) RegisterMemory(spec provider.MRSpec) (abi.RegMRResp, error) {
 	length, room := uint64(len(spec.Memory)), mostListedBytes-kernel.Address(spec.Memory)%smallPage
-	tooLong := spec.Access&abi.AccessOnDemand == 0 && os.Getpagesize() == smallPage && length > room
+	tooLong := os.Getpagesize() == smallPage && length > room
 	if tooLong && warnsOfLongList(c.Kernel.Device.Linux) {
 		return abi.RegMRResp{}, fault.ExceededAs(fault.ErrUnsupported, "Len", length, room,
 			"the %d bytes span more than 1 GiB in whole pages, which this kernel's rxe cannot pin as one region; use several regions", length)

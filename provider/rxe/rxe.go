@@ -64,6 +64,8 @@ func (c *context) Caps() provider.Caps {
 		// It drops packets whenever its host is busy, and each loss stalls it for one timeout.
 		AckTimeout: 4096 * time.Nanosecond << 16, Retries: 6,
 		SRQResize: true, Pause: true, SilentRemoval: true, Software: true,
+		// Linux 7.3 copies from or to the start of a page, wherever in that page the access begins.
+		FaultyOnDemandPaging: true,
 	}
 	unreliable := caps.Services[provider.UC]
 	unreliable.Ops &^= provider.WindowOps // the kernel cannot invalidate a window there

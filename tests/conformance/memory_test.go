@@ -94,13 +94,16 @@ func TestOnDemandPaging(t *testing.T) {
 	inAnyOrder(t)
 	a, b := connected(t, uverbs.QPConfig{})
 	a.needs(work.OpWrite)
-	mr, err := b.pd.Alloc(20000, uverbs.RemoteWrite|uverbs.OnDemand)
+	mr, err := b.pd.Alloc(os.Getpagesize()+16000, uverbs.RemoteWrite|uverbs.OnDemand)
 	if !b.Device.Features().OnDemandPaging {
 		expect.Error(t, err, uverbs.ErrUnsupported, "Features.OnDemandPaging")
 		return
 	}
 	expect.OK(t, err)
 	a.reach(mr.Remote(), mr.Bytes())
+	for _, at := range []int{100, os.Getpagesize() - 100} { // inside a page, and across two
+		a.reach(mr.Remote().Slice(at, at+200), mr.Bytes()[at:at+200])
+	}
 }
 
 func TestDMABufMustBeOne(t *testing.T) {
