@@ -127,7 +127,9 @@ func (q *QP) react(event *Event) {
 	event.QP = q
 	switch event.Type {
 	case EventQPFatal, EventQPInvalidRequest, EventQPAccessError:
-		q.noteFailure(&failure{err: fault.Explain(ErrState, "%v", event.Type)})
+		if q.noteFailure(&failure{err: fault.Explain(ErrState, "%v", event.Type)}) {
+			go q.flushReceives() // for those posted since the kernel flushed
+		}
 	case EventQPLastReceive:
 		q.mayHoldShared.Store(false)
 	}
