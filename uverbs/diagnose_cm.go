@@ -91,6 +91,9 @@ func (p *portDiagnosis) connectToSelf(ctx context.Context, probe *probe, source 
 	if p.untriedInVRF(source) {
 		return true
 	}
+	if p.softwareCannotReceive(source, checkCM, complain) {
+		return false
+	}
 	ctx, cancel := context.WithTimeout(ctx, answerLimit)
 	defer cancel()
 	err := cmprobe.ConnectToSelf(ctx, p.system, source, probe.first.Number(), probe.second.Number())
@@ -100,7 +103,7 @@ func (p *portDiagnosis) connectToSelf(ctx context.Context, probe *probe, source 
 	}
 	remedy := "check that the address is among the GIDs in `pureverbs devices -v`, and " + remedyKernelLog
 	if p.dev.caps.Software {
-		remedy = p.softwareRemedy(source.Ifindex)
+		remedy = remedySoftware
 	} else if !p.attr.Ethernet {
 		remedy = "check that the subnet manager is running, and " + remedyKernelLog
 	}

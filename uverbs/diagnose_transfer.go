@@ -68,6 +68,10 @@ func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool 
 	if !p.fullMember(p.partitions.Default()) || p.untriedInVRF(p.source.routingSource()) {
 		return true
 	}
+	// A source without a name has the index of an interface in another network namespace.
+	if p.source.Netdev != "" && p.softwareCannotReceive(p.source.routingSource(), checkLoopback, p.fail) {
+		return false
+	}
 	limited, cancel := context.WithTimeout(ctx, answerLimit)
 	defer cancel()
 	did, err := probe.transfer(limited)
@@ -89,7 +93,7 @@ func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool 
 			detail = fmt.Sprintf("packets from %v to itself got no answer", p.source)
 		}
 	case p.dev.caps.Software && !hasRemedy && !errors.Is(err, ErrMemlock):
-		remedy = p.softwareRemedy(p.source.Ifindex)
+		remedy = remedySoftware
 	}
 	p.fail(checkLoopback, detail, remedy)
 	return false
@@ -106,27 +110,37 @@ func (d diagnosis) link(ifindex int) kernel.Link {
 
 func (d diagnosis) inVRF(ifindex int) bool { return d.link(d.link(ifindex).Master).VRF }
 
-// untriedInVRF warns of an address that hardware reaches other hosts from, but not itself: the
-// kernel resolves it to the link-layer address of the VRF, which is not the port's.
+// untriedInVRF warns of an address that hardware reaches other hosts from, but not itself: Linux
+// 6.12 resolves it to the link-layer address of the VRF, which is not the port's.
 func (p *portDiagnosis) untriedInVRF(source routing.Source) bool {
 	untried := p.attr.Ethernet && !p.dev.caps.Software && p.inVRF(source.Ifindex)
 	if untried {
-		p.warn(checkLoopback, p.describeSource(source)+" is in a VRF, where it can reach other hosts but not itself",
+		p.warn(checkLoopback, p.describeSource(source)+" is in a VRF, where it can reach other hosts but on some kernels not itself",
 			"give `pureverbs doctor` a peer's address to try it; for connections within this host, use an address outside the VRF")
 	}
 	return untried
 }
 
-// softwareRemedy returns the remedy for a software device that does not receive its own packets on an interface.
-func (p *portDiagnosis) softwareRemedy(ifindex int) string {
-	const namespace = "Soft-RoCE routes in the host's initial network namespace"
+// remedySoftware is for a software device that does not receive its own packets.
+const remedySoftware = "Soft-RoCE in Linux 6.12 and earlier routes in the host's initial network namespace, so add the device on an interface that is there; " +
+	"if it is, " + remedyKernelLog
+
+// softwareCannotReceive complains of an interface through which a software device gets no packets from other hosts. A trial
+// would not show that on Linux 7.3, where the device's packets to itself bypass the interface.
+func (p *portDiagnosis) softwareCannotReceive(source routing.Source, check string, complain func(check, detail, remedy string)) bool {
 	switch {
-	case p.inVRF(ifindex):
-		return fmt.Sprintf("Soft-RoCE receives nothing through a VRF, so take the interface out with `ip link set %s nomaster`, or use hardware", p.netdevName(ifindex))
-	case p.link(ifindex).Lower == kernel.LowerElsewhere:
-		return namespace + ", so use the host's network (docker run --network host; hostNetwork in Kubernetes), or hardware"
+	case !p.dev.caps.Software:
+		return false
+	case p.inVRF(source.Ifindex):
+		complain(check, p.describeSource(source)+" is in a VRF, through which Soft-RoCE receives nothing",
+			fmt.Sprintf("take the interface out with `ip link set %s nomaster`, or use hardware", p.netdevName(source.Ifindex)))
+	case p.listed.Netdev == "" && p.link(source.Ifindex).Lower == kernel.LowerElsewhere:
+		complain(check, p.describeSource(source)+" is in another network namespace than the port's interface, so Soft-RoCE receives nothing through it",
+			"use the host's network (docker run --network host; hostNetwork in Kubernetes), or hardware")
+	default:
+		return false
 	}
-	return namespace + ", so add the device on an interface that is there; if it is, " + remedyKernelLog
+	return true
 }
 
 // transfer copies a pattern from each part of a region to the next, with another of the device's operations for

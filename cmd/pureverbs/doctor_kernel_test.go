@@ -171,6 +171,7 @@ func TestDoctorOnAMacvlanOfTheHostsNIC(t *testing.T) {
 		got := doctor(t)
 		got.wantFinding(t, 0, "ok namespace shared", "pod0")
 		got.wantFinding(t, 0, "ok gid shared", "10.79.1.1")
+		got.wantFinding(t, 0, "failure loopback shared", "10.79.1.1 on pod0", "--network host")
 	})
 }
 
@@ -181,6 +182,10 @@ func TestDoctorInAnotherNamespace(t *testing.T) {
 		got := doctor(t)
 		got.wantFinding(t, 0, "warning namespace outer", "another network namespace", "--network host")
 		got.wantFinding(t, 0, "ok loopback outer")
-		got.wantFinding(t, 0, "failure loopback inner", "initial network namespace")
+		if testlink.Linux(t).Before(7, 3) {
+			got.wantFinding(t, 0, "failure loopback inner", "initial network namespace")
+		} else {
+			got.wantFinding(t, 0, "ok loopback inner")
+		}
 	})
 }

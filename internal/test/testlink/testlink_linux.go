@@ -14,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/test/expect"
 	"github.com/pureverbs/pureverbs/internal/test/testbed"
 	"github.com/pureverbs/pureverbs/link"
@@ -33,6 +34,14 @@ func modprobe(module string, parameters ...string) error {
 		return fmt.Errorf("modprobe %s: %w\n%s", module, err, out)
 	}
 	return nil
+}
+
+// Linux returns the release of the running kernel, which must have an RDMA device.
+func Linux(t testing.TB) kernel.Release {
+	t.Helper()
+	devices, err := kernel.Host().Devices()
+	expect.OK(t, err)
+	return devices[0].Linux
 }
 
 // HideNode moves a device node to where no search for it looks, until the test ends.
