@@ -141,7 +141,7 @@ func checkUnused(index uint32) error {
 	if pids, err := holders(index); err == nil && len(pids) > 0 {
 		who = "PID " + strings.Join(pids, ", ")
 	}
-	return fault.Explain(unix.EBUSY, "it is held open by %s, and the kernel blocks a deletion for as long as that lasts: close it there first", who)
+	return fault.Explain(unix.EBUSY, "it is held open by %s, and some kernels block a deletion for as long as that lasts: close it there first", who)
 }
 
 // listNames stays short on a host with thousands of interfaces.

@@ -127,7 +127,7 @@ var errDeviceFailed = fault.Explain(ErrDeviceLost,
 	"RDMA device lost: it failed, was unplugged, or its driver was unloaded; close it, see the kernel log, and open it again when it is back")
 
 func (d *Device) removed() {
-	d.lose(fault.Explain(ErrDeviceLost, "RDMA device lost: it is being deleted, which waits for this process; close it"))
+	d.lose(fault.Explain(ErrDeviceLost, "RDMA device lost: it is being deleted, which may wait for this process; close it"))
 }
 
 // lose fails every queue, because the device will complete nothing more and wake nobody.

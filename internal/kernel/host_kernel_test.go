@@ -182,7 +182,8 @@ func TestRemovalIsSeenWhileItIsBlocked(t *testing.T) {
 		go func() { deleted <- netlink.RdmaLinkDel("host0") }()
 		first := <-removed
 		stopLate := watch(dev, "late")
-		if second := <-removed; first != "watcher" || second != "late" || len(deleted) != 0 {
+		blocks := dev.Linux.Before(7, 3)
+		if second := <-removed; first != "watcher" || second != "late" || blocks && len(deleted) != 0 {
 			t.Errorf("told %s and %s; %d deletions had finished", first, second, len(deleted))
 		}
 		expect.OK(t, c.Close())
