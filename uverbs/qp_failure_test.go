@@ -1,9 +1,12 @@
 package uverbs
 
 import (
+	"context"
 	"testing"
+	"time"
 
 	"github.com/pureverbs/pureverbs/internal/test/expect"
+	"github.com/pureverbs/pureverbs/work"
 )
 
 func TestDrainOnHardwareAwaitsTheLastSharedReceive(t *testing.T) {
@@ -23,5 +26,25 @@ func TestDrainOnHardwareAwaitsTheLastSharedReceive(t *testing.T) {
 	qp.react(&Event{Type: EventQPLastReceive})
 	if drained, err := qp.drainStep(); !drained || err != nil {
 		t.Fatalf("after the event, drained is %v and the error %v", drained, err)
+	}
+}
+
+func TestAnEventFlushesReceivesThatWerePostedAheadOfIt(t *testing.T) {
+	_, pd, cq := openWithCQ(t)
+	qp, err := pd.NewQP(QPConfig{SendCQ: cq})
+	expect.OK(t, err)
+	expect.OK(t, qp.Connect(qp.Endpoint(), ConnectConfig{}))
+	expect.OK(t, qp.modify(StateError, modification{})) // as the device does by itself, without telling the library
+	_, err = qp.PostRecv(work.Recv{ID: 7})
+	expect.OK(t, err)
+
+	qp.react(&Event{Type: EventQPAccessError})
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	var done [1]work.Completion
+	_, err = cq.Wait(ctx, done[:])
+	expect.OK(t, err)
+	if done[0].ID != 7 || done[0].Status != work.StatusFlushed {
+		t.Errorf("got %+v", done[0])
 	}
 }
