@@ -91,7 +91,8 @@ func (p *portDiagnosis) connectToSelf(ctx context.Context, probe *probe, source 
 	if p.untriedInVRF(source) {
 		return true
 	}
-	if p.softwareCannotReceive(source, checkCM, complain) {
+	if detail, remedy, blocked := p.softwareObstacle(source); blocked {
+		complain(checkCM, detail, remedy)
 		return false
 	}
 	ctx, cancel := context.WithTimeout(ctx, answerLimit)

@@ -61,6 +61,25 @@ func wantFinding(t *testing.T, report Report, usable bool, severity Severity, ch
 	}
 }
 
+// inVRF is a machine whose interfaces are all in one VRF.
+type inVRF struct{ kernel.System }
+
+func (v inVRF) Links() ([]kernel.Link, error) {
+	vrf := kernel.Link{Index: 99, VRF: true}
+	links, err := v.System.Links()
+	for i := range links {
+		links[i].Master = vrf.Index
+	}
+	return append(links, vrf), err
+}
+
+// The device reaches itself here, as rxe does on Linux 7.3.
+func TestDiagnoseSoftwareInAVRF(t *testing.T) {
+	machine := diagnosedMachine(t)
+	wantFinding(t, diagnose(t.Context(), inVRF{machine}, kernel.Setup{}), false, SeverityFailure, checkLoopback, "is in a VRF")
+	wantFinding(t, diagnose(t.Context(), inVRF{machine}, kernel.Setup{}, machine.Addr()), false, SeverityFailure, checkLoopback, "is in a VRF")
+}
+
 func TestDiagnoseHealthyMachine(t *testing.T) {
 	machine := diagnosedMachine(t)
 	wantFinding(t, diagnose(t.Context(), machine, kernel.Setup{}, netip.Addr{}), true, SeverityOK, checkLoopback, "intact")

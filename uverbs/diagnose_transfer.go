@@ -68,8 +68,10 @@ func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool 
 	if !p.fullMember(p.partitions.Default()) || p.untriedInVRF(p.source.routingSource()) {
 		return true
 	}
-	// A source without a name has the index of an interface in another network namespace.
-	if p.source.Netdev != "" && p.softwareCannotReceive(p.source.routingSource(), checkLoopback, p.fail) {
+	why, cure, blocked := p.softwareObstacle(p.source.routingSource())
+	blocked = blocked && p.source.Netdev != "" // otherwise its index is that of an interface in another network namespace
+	if blocked && (p.way.kind == wayRDMA || !slices.ContainsFunc(p.ownSources(), p.unobstructed)) {
+		p.fail(checkLoopback, why, cure)
 		return false
 	}
 	limited, cancel := context.WithTimeout(ctx, answerLimit)
@@ -92,6 +94,8 @@ func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool 
 		if errors.Is(err, work.StatusRetryExceeded) {
 			detail = fmt.Sprintf("packets from %v to itself got no answer", p.source)
 		}
+	case blocked && !hasRemedy && !errors.Is(err, ErrMemlock):
+		detail, remedy = detail+"; "+why, cure
 	case p.dev.caps.Software && !hasRemedy && !errors.Is(err, ErrMemlock):
 		remedy = remedySoftware
 	}
@@ -125,22 +129,25 @@ func (p *portDiagnosis) untriedInVRF(source routing.Source) bool {
 const remedySoftware = "Soft-RoCE in Linux 6.12 and earlier routes in the host's initial network namespace, so add the device on an interface that is there; " +
 	"if it is, " + remedyKernelLog
 
-// softwareCannotReceive complains of an interface through which a software device gets no packets from other hosts. A trial
+// softwareObstacle returns a detail and a remedy if a software device gets no packets from other hosts at source. A trial
 // would not show that on Linux 7.3, where the device's packets to itself bypass the interface.
-func (p *portDiagnosis) softwareCannotReceive(source routing.Source, check string, complain func(check, detail, remedy string)) bool {
+func (p *portDiagnosis) softwareObstacle(source routing.Source) (detail, remedy string, blocked bool) {
+	const effect = ", where Soft-RoCE receives nothing from other hosts"
 	switch {
 	case !p.dev.caps.Software:
-		return false
 	case p.inVRF(source.Ifindex):
-		complain(check, p.describeSource(source)+" is in a VRF, through which Soft-RoCE receives nothing",
-			fmt.Sprintf("take the interface out with `ip link set %s nomaster`, or use hardware", p.netdevName(source.Ifindex)))
+		return p.describeSource(source) + " is in a VRF" + effect,
+			fmt.Sprintf("take the interface out with `ip link set %s nomaster`, or use hardware", p.netdevName(source.Ifindex)), true
 	case p.listed.Netdev == "" && p.link(source.Ifindex).Lower == kernel.LowerElsewhere:
-		complain(check, p.describeSource(source)+" is in another network namespace than the port's interface, so Soft-RoCE receives nothing through it",
-			"use the host's network (docker run --network host; hostNetwork in Kubernetes), or hardware")
-	default:
-		return false
+		return p.describeSource(source) + " is outside the network namespace of the port's interface" + effect,
+			"use the host's network (docker run --network host; hostNetwork in Kubernetes), or hardware", true
 	}
-	return true
+	return "", "", false
+}
+
+func (p *portDiagnosis) unobstructed(source routing.Source) bool {
+	_, _, blocked := p.softwareObstacle(source)
+	return !blocked
 }
 
 // transfer copies a pattern from each part of a region to the next, with another of the device's operations for

@@ -82,7 +82,7 @@ type Caps struct {
 	NoInterrupts bool
 	// SilentRemoval is true if the device sends no event when it is removed.
 	SilentRemoval bool
-	// Software is true of a device that runs in the kernel. It is for messages, and implies no behaviour.
+	// Software is true of a device that runs in the kernel. It is for messages and diagnosis, and changes no transfer.
 	Software bool
 	// NamesSendersByAH is true if a completion has the number of its sender's address handle, which Poll turns into the GID.
 	NamesSendersByAH bool
