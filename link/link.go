@@ -38,7 +38,7 @@ func Add(name, netdev string) error {
 // Delete removes the rxe device called name. It refuses any other kind of device.
 //
 // Linux 6.12 blocks a deletion until every process has closed the device. Not even SIGKILL ends that wait, and the
-// kernel does not tell those processes. So Delete refuses a device that is in use, with an error that matches
+// kernel does not tell those processes. So on every kernel Delete refuses a device that is in use, with an error that matches
 // [syscall.EBUSY] and names the processes. It blocks only if a process is opening the device at that very moment,
 // or has the device's file open without a verbs context.
 func Delete(name string) error {

@@ -47,7 +47,7 @@ func explain(device string, err error) error {
 	_, hasRemedy := errors.AsType[*kernel.SetupError](err)
 	switch errno {
 	case syscall.EIO:
-		return fmt.Errorf("%w (%w): it failed or its driver was unloaded; close it, and see the kernel log", ErrDeviceLost, err)
+		return fmt.Errorf("%w (%w): it failed or was deleted, or its driver was unloaded; close it, and see the kernel log", ErrDeviceLost, err)
 	case syscall.EOPNOTSUPP, syscall.EPROTONOSUPPORT, syscall.ENOTTY:
 		return fmt.Errorf("%w by this device or kernel (%w)", ErrUnsupported, err)
 	case syscall.EMFILE:

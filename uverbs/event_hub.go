@@ -124,7 +124,7 @@ func eventsEnded(err error) error {
 }
 
 var errDeviceFailed = fault.Explain(ErrDeviceLost,
-	"RDMA device lost: it failed, was unplugged, or its driver was unloaded; close it, see the kernel log, and open it again when it is back")
+	"RDMA device lost: it failed, was unplugged or deleted, or its driver was unloaded; close it, see the kernel log, and open it again when it is back")
 
 func (d *Device) removed() {
 	d.lose(fault.Explain(ErrDeviceLost, "RDMA device lost: it is being deleted, which may wait for this process; close it"))

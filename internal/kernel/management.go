@@ -8,7 +8,7 @@ import (
 )
 
 // The connection manager sends through a port's management queue pair, number 1. Soft-RoCE moves that to the
-// error state if the interface refuses one of its packets, and Linux 6.12 also when the interface is taken down.
+// error state if the interface refuses one of its packets, and Linux 6.12 to 7.3 also when the interface is taken down.
 // The kernel recovers it only from a send error, so it stays failed for as long as the device exists.
 
 // softwarePort returns a port of a device that the host's kernel runs on a network interface.

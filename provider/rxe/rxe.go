@@ -71,8 +71,8 @@ func (c *context) Caps() provider.Caps {
 	unreliable.Ops &^= provider.WindowOps // the kernel cannot invalidate a window there
 	caps.Services[provider.UC] = unreliable
 	if c.Kernel.System == kernel.Host() {
-		// If a late acknowledgement comes between two packets of a response, Linux 6.12 warns,
-		// fails the queue pair, and reports the partial read as a success.
+		// If a late acknowledgement comes between two packets of a response, Linux 6.12 to 7.3 warn,
+		// fail the queue pair, and report the partial read as a success.
 		caps.MaxRead = func(mtu int) int { return mtu }
 		caps.FailsOnRepeats, caps.KeepsSharedReceive = true, true
 	}
