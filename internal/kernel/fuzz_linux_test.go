@@ -69,6 +69,7 @@ func FuzzNamesAreTotallyOrdered(f *testing.F) {
 	f.Add("mlx5_2", "mlx5_10", "mlx5_bond_0")
 	f.Add("a01", "a1", "a1b")
 	f.Add("a001", "a1", "a1b")
+	f.Add("a001", "a1a0", "a1b")
 	f.Fuzz(func(t *testing.T, a, b, c string) {
 		names := []string{a, b, c}
 		slices.SortFunc(names, compareNames)

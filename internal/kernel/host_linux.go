@@ -115,7 +115,8 @@ func CheckHost() error { return checkArchitecture(runtime.GOARCH) }
 
 // compareNames orders runs of digits by value, so that mlx5_2 precedes mlx5_10.
 func compareNames(a, b string) int {
-	for x, y := a, b; x != "" && y != ""; {
+	x, y := a, b
+	for x != "" && y != "" {
 		restX, restY := strings.TrimLeft(x, "0123456789"), strings.TrimLeft(y, "0123456789")
 		numberX, numberY := x[:len(x)-len(restX)], y[:len(y)-len(restY)]
 		var order int
@@ -130,5 +131,6 @@ func compareNames(a, b string) int {
 		}
 		x, y = restX, restY
 	}
-	return cmp.Or(cmp.Compare(len(a), len(b)), cmp.Compare(a, b))
+	// The name that ran out comes first. If both did, they differ only in leading zeros.
+	return cmp.Or(cmp.Compare(len(x), len(y)), cmp.Compare(len(a), len(b)), cmp.Compare(a, b))
 }

@@ -17,7 +17,7 @@ import (
 )
 
 func TestNamesSortNaturally(t *testing.T) {
-	names := []string{"", "a", "a1", "a01", "a1b", "a2", "a10", "a99999999999999999999999", "mlx5_2", "mlx5_10", "mlx5_bond_0", "rxe0"}
+	names := []string{"", "a", "a1", "a01", "a001", "a1b", "a2", "a10", "a99999999999999999999999", "mlx5_2", "mlx5_10", "mlx5_bond_0", "rxe0"}
 	for i, a := range names {
 		for j, b := range names {
 			if got := compareNames(a, b); (got < 0) != (i < j) || (got == 0) != (i == j) {
