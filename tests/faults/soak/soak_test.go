@@ -51,6 +51,9 @@ func TestSoak(t *testing.T) {
 		}
 		length = smokeDuration
 	}
+	if deadline, limited := t.Deadline(); limited && time.Until(deadline) < length {
+		t.Fatalf("the test would time out after %v, before its --duration of %v; raise the timeout", time.Until(deadline).Round(time.Second), length)
+	}
 	s := newSoak(t)
 	var first, last usage
 	cycles, each := 0, min(cycleLength, length/fewestCycles)
