@@ -8,7 +8,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -23,22 +22,12 @@ func request(command, flags int, device uint32, attrs ...*nl.RtAttr) ([][]byte, 
 
 // uint32sAt returns every value at the end of a path of nested attribute types.
 func uint32sAt(messages [][]byte, path ...uint16) ([]uint32, error) {
-	for _, want := range path {
-		var inner [][]byte
-		for _, m := range messages {
-			err := kernel.EachNLAttr(m, func(kind uint16, value []byte) {
-				if kind == want {
-					inner = append(inner, value)
-				}
-			})
-			if err != nil {
-				return nil, err
-			}
-		}
-		messages = inner
+	found, err := kernel.NLAttrsAt(messages, path...)
+	if err != nil {
+		return nil, err
 	}
 	var values []uint32
-	for _, m := range messages {
+	for _, m := range found {
 		if len(m) != 4 {
 			return nil, errors.New("the kernel sent a netlink attribute of the wrong size")
 		}
@@ -61,10 +50,10 @@ func driverID(device uint32) (uint32, error) {
 
 // openContexts counts verbs contexts, those of other PID namespaces included.
 func openContexts(device uint32) (uint64, error) {
-	summaries, err := netlink.RdmaResourceList()
+	summaries, err := kernel.CountObjects()
 	for _, s := range summaries {
 		if s.Index == device {
-			return s.RdmaResourceSummaryEntries["ctx"], nil
+			return s.Counts["ctx"], nil
 		}
 	}
 	return 0, err

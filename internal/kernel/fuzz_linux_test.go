@@ -97,7 +97,7 @@ func FuzzNetlinkReply(f *testing.F) {
 			values  [][]byte
 			rebuilt []byte
 		)
-		err := EachNLAttr(slices.Clip(message), func(kind uint16, value []byte) {
+		err := eachNLAttr(slices.Clip(message), func(kind uint16, value []byte) {
 			values, rebuilt = append(values, value), append(rebuilt, nl.NewRtAttr(int(kind), value).Serialize()...)
 			reply := nldevReply{kind: value}
 			if text := reply.text(kind); !bytes.HasPrefix(value, []byte(text)) || len(value) < 8 && reply.number(kind)>>(8*len(value)) != 0 {
@@ -108,7 +108,7 @@ func FuzzNetlinkReply(f *testing.F) {
 			return
 		}
 		var again [][]byte
-		err = EachNLAttr(rebuilt, func(_ uint16, value []byte) { again = append(again, value) })
+		err = eachNLAttr(rebuilt, func(_ uint16, value []byte) { again = append(again, value) })
 		if err != nil || len(rebuilt) < len(message) || !slices.EqualFunc(values, again, bytes.Equal) {
 			t.Errorf("%x has the values %x, which come back from %x as %x, %v", message, values, rebuilt, again, err)
 		}

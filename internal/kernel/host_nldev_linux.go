@@ -14,6 +14,11 @@ import (
 // nldevReply holds the attributes of one message. A missing one reads as zero.
 type nldevReply map[uint16][]byte
 
+func parseNLDevReply(message []byte) (nldevReply, error) {
+	reply := nldevReply{}
+	return reply, eachNLAttr(message, func(kind uint16, value []byte) { reply[kind] = value })
+}
+
 func (r nldevReply) text(attr uint16) string { return unix.ByteSliceToString(r[attr]) }
 
 func (r nldevReply) number(attr uint16) uint64 {
@@ -44,17 +49,16 @@ func nldevQuery(command, flags int, attrs ...*nl.RtAttr) ([]nldevReply, error) {
 	}
 	replies := make([]nldevReply, len(messages))
 	for i, message := range messages {
-		replies[i] = nldevReply{}
-		if err := EachNLAttr(message, func(kind uint16, value []byte) { replies[i][kind] = value }); err != nil {
+		if replies[i], err = parseNLDevReply(message); err != nil {
 			return nil, err
 		}
 	}
 	return replies, nil
 }
 
-// EachNLAttr visits the attributes of a netlink message, or of a nested attribute.
+// eachNLAttr visits the attributes of a netlink message, or of a nested attribute.
 // Package nl's parser panics if the last one lacks its padding.
-func EachNLAttr(message []byte, visit func(kind uint16, value []byte)) error {
+func eachNLAttr(message []byte, visit func(kind uint16, value []byte)) error {
 	for len(message) > 0 {
 		var size int
 		if len(message) >= unix.NLA_HDRLEN {
@@ -68,6 +72,25 @@ func EachNLAttr(message []byte, visit func(kind uint16, value []byte)) error {
 		message = message[min(padded, len(message)):]
 	}
 	return nil
+}
+
+// NLAttrsAt returns every value at the end of a path of nested attribute types.
+func NLAttrsAt(messages [][]byte, path ...uint16) ([][]byte, error) {
+	for _, want := range path {
+		var inner [][]byte
+		for _, m := range messages {
+			err := eachNLAttr(m, func(kind uint16, value []byte) {
+				if kind == want {
+					inner = append(inner, value)
+				}
+			})
+			if err != nil {
+				return nil, err
+			}
+		}
+		messages = inner
+	}
+	return messages, nil
 }
 
 func nldevQueryOne(command int, attrs ...*nl.RtAttr) (nldevReply, error) {

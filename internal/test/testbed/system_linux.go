@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"github.com/vishvananda/netlink"
+
+	"github.com/pureverbs/pureverbs/internal/kernel"
 )
 
 func dropPackets(drop bool, netdevs ...string) error {
@@ -31,10 +33,10 @@ func dropPackets(drop bool, netdevs ...string) error {
 
 // kernelObjects returns what `rdma resource` shows, by device and kind.
 func kernelObjects() (map[string]map[string]uint64, error) {
-	devices, err := netlink.RdmaResourceList()
+	devices, err := kernel.CountObjects()
 	counts := map[string]map[string]uint64{}
 	for _, dev := range devices {
-		counts[dev.Name] = dev.RdmaResourceSummaryEntries
+		counts[dev.Name] = dev.Counts
 	}
 	return counts, err
 }
