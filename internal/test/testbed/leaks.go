@@ -31,12 +31,15 @@ func Main(m *testing.M) {
 // Resources describes each thing that Main would call a leak if it stayed.
 func Resources() []string { return append(goroutines(), systemResources()...) }
 
+// uncounted begins the entry of Resources that stands for a failed count. It is never excused, or it would hide every leak.
+const uncounted = "no count of kernel objects: "
+
 // leaksSince allows some time, because goroutines end and the kernel cleans up after Close has returned.
 func leaksSince(before []string, grace time.Duration) (leaks []string) {
 	eventually(grace, func() bool {
 		leaks = Resources()
 		for _, old := range before {
-			if i := slices.Index(leaks, old); i >= 0 {
+			if i := slices.Index(leaks, old); i >= 0 && !strings.HasPrefix(old, uncounted) {
 				leaks = slices.Delete(leaks, i, i+1)
 			}
 		}

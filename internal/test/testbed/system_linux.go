@@ -48,7 +48,7 @@ func systemResources() []string {
 	}
 	counts, err := kernelObjects()
 	if err != nil {
-		return append(held, "no count of kernel objects: "+err.Error())
+		return append(held, uncounted+err.Error())
 	}
 	// Every other object of a program's belongs to a context. Drivers make some for themselves at first use.
 	for device, count := range counts {
