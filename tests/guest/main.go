@@ -104,7 +104,7 @@ func (r *request) flagSet() *flag.FlagSet {
 	flags.BoolVar(&c.NUMA, "numa", false, "split CPUs and memory into two NUMA nodes")
 	flags.BoolVar(&c.CountInstructions, "count-instructions", false, "one CPU, whose clock advances 1 ns for each instruction")
 	flags.BoolVar(&c.Emulate, "emulate", false, "do not use KVM even where it works")
-	flags.DurationVar(&c.Timeout, "timeout", 10*time.Minute, "time limit of the guest, such as 90s; a package's tests get three quarters of what is left")
+	flags.DurationVar(&c.Timeout, "timeout", 10*time.Minute, "time limit of the guest, such as 90s")
 	flags.BoolVar(&c.Race, "race", false, "build with the race detector")
 	flags.BoolVar(&r.buildOnly, "build-only", false, "fetch and build, but do not boot")
 	flags.Func("tags", "comma-separated build `tags`; tests also get \"kernel\" and the kind of device", func(list string) error {

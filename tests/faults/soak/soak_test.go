@@ -23,6 +23,8 @@ const (
 	// A run has several cycles. Each goes through every disturbance, and ends at rest, to be measured.
 	cycleLength  = time.Minute
 	fewestCycles = 2
+	// overrun is the time that the last cycle and the teardown may take beyond the duration.
+	overrun = 3 * cycleLength
 )
 
 func TestMain(m *testing.M) { testbed.Main(m) }
@@ -51,8 +53,8 @@ func TestSoak(t *testing.T) {
 		}
 		length = smokeDuration
 	}
-	if deadline, limited := t.Deadline(); limited && time.Until(deadline) < length {
-		t.Fatalf("the test would time out after %v, before its --duration of %v; raise the timeout", time.Until(deadline).Round(time.Second), length)
+	if deadline, limited := t.Deadline(); limited && time.Until(deadline) < length+min(length, overrun) {
+		t.Fatalf("the test would time out after %v, which is too soon for a --duration of %v; raise the timeout", time.Until(deadline).Round(time.Second), length)
 	}
 	s := newSoak(t)
 	var first, last usage
