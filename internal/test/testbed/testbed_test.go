@@ -27,7 +27,7 @@ func TestLeaksAreFound(t *testing.T) {
 
 	leaks := leaksSince(before, 0)
 	for text, want := range map[string]bool{
-		"TestLeaksAreFound": true, "descriptor of /dev/null": runtime.GOOS == "linux", "kernel object": Guest(),
+		"TestLeaksAreFound": true, "descriptor of /dev/null": runtime.GOOS == "linux", "a kernel object": Guest(),
 	} {
 		if found(leaks, text) != want {
 			t.Errorf("%q among the leaks: %v, want %v\n%q", text, !want, want, leaks)
