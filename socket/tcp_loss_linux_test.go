@@ -149,9 +149,10 @@ func TestNilMeansDeliveredOverTCP(t *testing.T) {
 func TestSenderCloseReportsASlowReceiver(t *testing.T) {
 	skipInShortGuest(t)
 	ctx := testbed.Context(t)
-	sender, _, _ := tcpMessages(t, socket.Config{Linger: 100 * time.Millisecond})
-	// The kernels take all this, but most of it stays in the sender's.
-	for range 250 {
+	sender, _, _ := tcpMessages(t, socket.Config{Buffers: 1, Linger: 100 * time.Millisecond})
+	// The kernels take all this, but most of it stays in the sender's. With more buffers the receiver would read ahead,
+	// for which its kernel may enlarge the window until everything fits.
+	for range 120 {
 		expect.OK(t, sendCopy(ctx, sender, make([]byte, 4096)))
 	}
 	wantOpError(t, sender.Close(), net.ErrClosed, "Config.Linger")
