@@ -94,9 +94,10 @@ func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool 
 		if errors.Is(err, work.StatusRetryExceeded) {
 			detail = fmt.Sprintf("packets from %v to itself got no answer", p.source)
 		}
-	case blocked && !hasRemedy && !errors.Is(err, ErrMemlock):
+	case hasRemedy || errors.Is(err, ErrMemlock): // the error's own remedy stands
+	case blocked:
 		detail, remedy = detail+"; "+why, cure
-	case p.dev.caps.Software && !hasRemedy && !errors.Is(err, ErrMemlock):
+	case p.dev.caps.Software:
 		remedy = remedySoftware
 	}
 	p.fail(checkLoopback, detail, remedy)
