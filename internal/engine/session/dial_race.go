@@ -75,10 +75,30 @@ func reach(ctx context.Context, target routing.Target, config Config) (contact, 
 func (r *dialRace) run(ctx context.Context) (contact, error) {
 	attempts, cancel := context.WithCancel(ctx)
 	defer cancel()
-	timer := time.NewTimer(0)
+	// The timer is never set to zero: in a synctest bubble, such timers can crash the race detector of Go 1.26.
+	timer := time.NewTimer(staggerTime)
 	defer timer.Stop()
+	r.startNext(attempts)
 	doubted := false
 	for {
+		next := r.next()
+		switch {
+		case !r.busy() && (next == nil || next.started || ctx.Err() != nil):
+			return nil, r.failure()
+		case next == nil || ctx.Err() != nil:
+			timer.Stop()
+		case !r.busy():
+			r.startNext(attempts)
+			continue
+		case next.started:
+			timer.Reset(redialTime)
+		case !next.overTCP || doubted || !r.managerBusy():
+			timer.Reset(staggerTime)
+		case r.config.Protocol == ProtocolStream:
+			timer.Stop() // a listener of the network "auto" would hand the TCP connection to its program
+		default:
+			timer.Reset(silenceTime)
+		}
 		select {
 		case <-timer.C:
 			r.startNext(attempts)
@@ -91,23 +111,6 @@ func (r *dialRace) run(ctx context.Context) (contact, error) {
 				r.drain()
 				return o.contact, nil
 			}
-		}
-		next := r.next()
-		switch {
-		case !r.busy() && (next == nil || next.started || ctx.Err() != nil):
-			return nil, r.failure()
-		case next == nil || ctx.Err() != nil:
-			timer.Stop()
-		case !r.busy():
-			timer.Reset(0)
-		case next.started:
-			timer.Reset(redialTime)
-		case !next.overTCP || doubted || !r.managerBusy():
-			timer.Reset(staggerTime)
-		case r.config.Protocol == ProtocolStream:
-			timer.Stop() // a listener of the network "auto" would hand the TCP connection to its program
-		default:
-			timer.Reset(silenceTime)
 		}
 	}
 }
