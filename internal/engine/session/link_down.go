@@ -10,10 +10,10 @@ import (
 	"github.com/pureverbs/pureverbs/work"
 )
 
-// blameLink names the real cause if the link is down. Soft-RoCE reports that case with statuses that suggest a wrong key.
-// mu is held.
+// blameLink names the real cause if the link is down. Soft-RoCE reports that case with statuses that suggest a wrong key
+// or a dead peer. mu is held.
 func (c *Conn) blameLink(cause error) error {
-	if !errors.Is(cause, work.StatusFlushed) && !errors.Is(cause, work.StatusLocalOperation) {
+	if !errors.Is(cause, work.StatusFlushed) && !errors.Is(cause, work.StatusLocalOperation) && !errors.Is(cause, work.StatusRetryExceeded) {
 		return cause
 	}
 	system, device := verbs.Kernel(c.domain.Device())
