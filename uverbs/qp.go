@@ -134,9 +134,10 @@ func (q *QP) release() error {
 	q.listAsBinder(false)
 	// Once the queue pair is destroyed, its number can go to another, whose
 	// completions must not be cleaned away. So it is reset and cleaned first.
-	// A target cannot be reset, and has none to clean away.
+	// A target cannot be reset, and has none to clean away. The driver with the
+	// racy reset hands out a million other numbers before it repeats one.
 	cleaned := q.service.Target
-	if !cleaned && q.modify(StateReset, modification{}) == nil {
+	if !cleaned && !q.node.device.caps.RacyReset && q.modify(StateReset, modification{}) == nil {
 		q.cleanCQs()
 		cleaned = true
 	}

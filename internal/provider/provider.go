@@ -76,6 +76,8 @@ type Caps struct {
 	// KeepsSharedReceive is true of a driver that never flushes the shared receive which a
 	// queue pair has taken for a message that then stays incomplete.
 	KeepsSharedReceive bool
+	// RacyReset is true of a driver whose reset frees the packet that another CPU is handling.
+	RacyReset bool
 	// FaultyOnDemandPaging is true of a driver that claims on-demand paging, but moves the wrong bytes with it.
 	FaultyOnDemandPaging bool
 	// NoInterrupts is true if CQs raise no events. Waiters then poll at intervals.

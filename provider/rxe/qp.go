@@ -110,6 +110,9 @@ func (q *QP) BeforeReset(paused bool) error {
 			return err
 		}
 	}
+	if q.context.hasRacyReset() { // the responder may still be acknowledging the message that the program has just polled
+		kernel.AwaitPacketHandlers()
+	}
 	// Linux 6.12 rewinds its requester before it empties the send ring, and would go on to
 	// send the cleared slots as writes. The second reset rewinds it to the right place.
 	return q.moveTo(abi.QPStateReset)

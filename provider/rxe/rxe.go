@@ -66,6 +66,7 @@ func (c *context) Caps() provider.Caps {
 		SRQResize: true, Pause: true, SilentRemoval: true, Software: true,
 		// Linux 7.3 copies from or to the start of a page, wherever in that page the access begins.
 		FaultyOnDemandPaging: true,
+		RacyReset:            c.hasRacyReset(),
 	}
 	unreliable := caps.Services[provider.UC]
 	unreliable.Ops &^= provider.WindowOps // the kernel cannot invalidate a window there
@@ -78,6 +79,10 @@ func (c *context) Caps() provider.Caps {
 	}
 	return caps
 }
+
+// hasRacyReset reports whether a reset fails to wait for a responder that runs in the receiving interrupt. The two then
+// free the same packet, and each gives up its reference to the queue pair. Linux 6.4 rewrote those tasks.
+func (c *context) hasRacyReset() bool { return c.Kernel.Device.Linux.Before(6, 4) }
 
 // NewAH returns a vector that starts with the kernel's number for the handle.
 func (c *context) NewAH(spec provider.AHSpec) (uint32, provider.Vector, error) {
