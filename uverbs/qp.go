@@ -38,6 +38,8 @@ type QP struct {
 	init  InitAttr
 	port  PortAttr
 	psn   uint32
+	// wasReset is set once the queue pair has been reset. From then on, an event may concern an earlier connection.
+	wasReset bool
 	// source is the local address. Once settled is true, a peer may know that address, so it must not change.
 	source    GID
 	settled   bool

@@ -127,12 +127,29 @@ func (q *QP) react(event *Event) {
 	event.QP = q
 	switch event.Type {
 	case EventQPFatal, EventQPInvalidRequest, EventQPAccessError:
-		if q.noteFailure(&failure{err: fault.Explain(ErrState, "%v", event.Type)}) {
-			go q.flushReceives() // for those posted since the kernel flushed
-		}
+		q.unlessRecovered(func() {
+			if q.noteFailure(&failure{err: fault.Explain(ErrState, "%v", event.Type)}) {
+				go q.flushReceives() // for those posted since the kernel flushed
+			}
+		})
 	case EventQPLastReceive:
-		q.mayHoldShared.Store(false)
+		q.unlessRecovered(func() { q.mayHoldShared.Store(false) })
 	}
+}
+
+// unlessRecovered runs the reaction to an event of a failure, unless the program has undone that failure with a reset
+// before the event was read.
+func (q *QP) unlessRecovered(react func()) {
+	// It fails only if the queue pair is closed or its device is lost, and then no reaction matters.
+	_ = q.transition("react", func() error {
+		if q.wasReset {
+			if state, err := q.deviceState(); err == nil && state != StateError && state != StateSendError {
+				return nil
+			}
+		}
+		react()
+		return nil
+	})
 }
 
 // flushReceives completes the receives that were posted in the error state, on a device that does not flush them by

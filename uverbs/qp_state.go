@@ -343,7 +343,7 @@ func (q *QP) reset(settle func()) error {
 	q.send.lock.Unlock()
 	q.failure.Store(nil)
 	q.mayHoldShared.Store(false)
-	q.psn, q.settled = randomPSN(), false
+	q.psn, q.settled, q.wasReset = randomPSN(), false, true
 	q.refreshAddress()
 	return nil
 }
