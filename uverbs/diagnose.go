@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/pureverbs/pureverbs/internal/kernel"
 	"github.com/pureverbs/pureverbs/internal/routing"
@@ -54,11 +55,13 @@ type diagnosis struct {
 	usable  []kernel.Device // those among which programs choose: they have a provider, a node and an active port
 	host    *routing.Host   // of the usable devices
 	hasCM   bool
+	// links lists the interfaces at the first call, since a host can have thousands.
+	links func() ([]kernel.Link, error)
 }
 
 func diagnose(ctx context.Context, system kernel.System, setup kernel.Setup, peers ...netip.Addr) Report {
 	var report Report
-	d := diagnosis{reporter: reporter{report: &report}, system: system, hasCM: setup.CM == nil}
+	d := diagnosis{reporter: reporter{report: &report}, system: system, hasCM: setup.CM == nil, links: sync.OnceValues(system.Links)}
 	if !d.survey(setup) {
 		return report
 	}

@@ -106,7 +106,7 @@ func (p *portDiagnosis) examineLoopback(ctx context.Context, probe *probe) bool 
 
 // link describes an interface. Where netlink is forbidden, it returns the zero Link.
 func (d diagnosis) link(ifindex int) kernel.Link {
-	links, _ := d.system.Links()
+	links, _ := d.links()
 	if i := slices.IndexFunc(links, func(l kernel.Link) bool { return l.Index == ifindex }); i >= 0 {
 		return links[i]
 	}
