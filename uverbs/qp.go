@@ -136,10 +136,9 @@ func (q *QP) release() error {
 	q.listAsBinder(false)
 	// Once the queue pair is destroyed, its number can go to another, whose
 	// completions must not be cleaned away. So it is reset and cleaned first.
-	// A target cannot be reset, and has none to clean away. The driver with the
-	// racy reset hands out a million other numbers before it repeats one.
+	// A target cannot be reset, and has none to clean away.
 	cleaned := q.service.Target
-	if !cleaned && !q.node.device.caps.RacyReset && q.modify(StateReset, modification{}) == nil {
+	if !cleaned && q.resetToClose() {
 		q.cleanCQs()
 		cleaned = true
 	}
@@ -153,6 +152,18 @@ func (q *QP) release() error {
 	}
 	q.node.device.events.disown(q.handle)
 	return errors.Join(append(errs, q.queue.Free(), q.replies.close())...)
+}
+
+// resetToClose reports whether it could reset the device's queue pair.
+func (q *QP) resetToClose() bool {
+	if q.node.device.caps.RacyReset { // that driver goes through a million numbers in turn, so an early reuse is most unlikely
+		return false
+	}
+	// Even a paused queue pair does not go by way of the error state, because the flush could overrun a CQ.
+	if resetter, is := q.queue.(provider.Resetter); is && resetter.BeforeReset(false) != nil {
+		return false
+	}
+	return q.modify(StateReset, modification{}) == nil
 }
 
 func (q *QP) cqs() []*CQ { return slices.Compact([]*CQ{q.config.SendCQ, q.config.RecvCQ}) }

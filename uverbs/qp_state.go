@@ -308,8 +308,8 @@ func (q *QP) Fail() error {
 // The queue pair then takes no receives until a call of Init, Connect or Activate. The last two use the InitAttr
 // that the queue pair had before.
 //
-// If the peer may still be sending, call [QP.Fail] first. Soft-RoCE before Linux 6.4 can corrupt the kernel's memory
-// if a packet arrives during the reset.
+// Soft-RoCE before Linux 6.4 can corrupt the kernel's memory if a packet arrives during the reset. On such a kernel,
+// call [QP.Fail] first unless the connection is idle. The CQs then need room for all pending requests and receives.
 func (q *QP) Reset() error {
 	return q.transition("reset", func() error {
 		if q.service.Target {

@@ -1,10 +1,17 @@
 package kernel
 
-import "golang.org/x/sys/unix"
+import (
+	"time"
 
-// AwaitPacketHandlers returns once the kernel has finished with every packet that it was receiving. That takes some
-// milliseconds. It returns at once where membarrier(2) is refused, as it is on a kernel with nohz_full.
+	"golang.org/x/sys/unix"
+)
+
+// AwaitPacketHandlers returns once the kernel has finished with every packet that it was receiving from an interface.
+// That takes some milliseconds. For the packets that a software device sends to itself, and where membarrier(2) is
+// refused, as with nohz_full, it is only a delay far longer than the handling of a packet.
 func AwaitPacketHandlers() {
 	const global = 1 // waits for an RCU grace period, which outlasts every soft interrupt that is under way
-	_, _, _ = unix.Syscall(unix.SYS_MEMBARRIER, global, 0, 0)
+	if _, _, errno := unix.Syscall(unix.SYS_MEMBARRIER, global, 0, 0); errno != 0 {
+		time.Sleep(10 * time.Millisecond)
+	}
 }

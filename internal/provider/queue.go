@@ -105,7 +105,7 @@ type Pauser interface {
 	AfterResume() error
 }
 
-// A Resetter is a QP whose driver needs further transitions before one that is to be used again is reset.
+// A Resetter is a QP whose driver needs further transitions ahead of a reset.
 type Resetter interface {
 	BeforeReset(paused bool) error
 }

@@ -14,9 +14,11 @@
 // # Faults of the driver
 //
 // The library works around these faults, so that programs do not see them. Linux 6.12 to 7.3 report a request that failed locally as
-// flushed, and send stale requests after a single reset. Linux 6.1 to 7.3 fail to flush a receive that is posted after a failure.
-// Before Linux 6.4, a reset frees the packet that another CPU is handling. There the library closes a queue pair without a reset,
-// and QP.Reset first waits some milliseconds for the packets that have arrived.
+// flushed. After a single reset they send stale requests, and can keep a packet that holds up the queue pair's destruction. Linux 6.1
+// to 7.3 fail to flush a receive that is posted after a failure.
+//
+// Before Linux 6.4, a reset frees the packet that another CPU is handling. There the library closes a queue pair without a reset, as
+// libibverbs does. QP.Reset first waits some milliseconds for the packets that have arrived, but only QP.Fail keeps new ones away.
 //
 // docs/kernels.md lists the faults that programs can meet. One of them fails a send of several packets when acknowledgements are
 // late: a request that is acknowledged while it is being repeated stays in the queue. At the next timeout it goes out once more,

@@ -103,7 +103,7 @@ func (q *QP) Sends() *provider.Sends { return &q.sends.Sends }
 // Recvs returns the ledger of the receive queue.
 func (q *QP) Recvs() *provider.Recvs { return &q.recvs.Recvs }
 
-// BeforeReset takes the kernel's queue pair to where a reset leaves it fit for use.
+// BeforeReset takes the kernel's queue pair to where a reset leaves it fit to be used again or destroyed.
 func (q *QP) BeforeReset(paused bool) error {
 	if paused { // while requests are still running, it leaves that state only for the error state
 		if err := q.moveTo(abi.QPStateErr); err != nil {
@@ -114,7 +114,8 @@ func (q *QP) BeforeReset(paused bool) error {
 		kernel.AwaitPacketHandlers()
 	}
 	// Linux 6.12 rewinds its requester before it empties the send ring, and would go on to
-	// send the cleared slots as writes. The second reset rewinds it to the right place.
+	// send the cleared slots as writes. The second reset rewinds it to the right place. It also frees
+	// a packet that was queued during the first, for which the queue pair's destruction would wait 50 s.
 	return q.moveTo(abi.QPStateReset)
 }
 
