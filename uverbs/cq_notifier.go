@@ -24,7 +24,7 @@ type notifier interface {
 func (q *CQ) openNotifier() (int, error) {
 	d := q.node.device
 	if d.caps.NoInterrupts {
-		q.notifier = &pacedPolling{cq: q, armed: make(chan struct{}, 1), closed: make(chan struct{}), pause: time.NewTimer(0)}
+		q.notifier = &pacedPolling{cq: q, armed: make(chan struct{}, 1), closed: make(chan struct{}), pause: time.NewTimer(firstPollPause)}
 		return provider.NoChannel, nil
 	}
 	fd, err := d.kernel.CreateCompChannel()
