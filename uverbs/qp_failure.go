@@ -123,15 +123,23 @@ func (q *QP) failDevice() {
 	})
 }
 
+// eventLead is how long a queue pair may still look healthy after the event of its failure. The rxe of Linux 7.3 sends
+// its refusal to the peer in between.
+const eventLead = 20 * time.Millisecond
+
 func (q *QP) react(event *Event) {
 	event.QP = q
 	switch event.Type {
 	case EventQPFatal, EventQPInvalidRequest, EventQPAccessError:
-		q.unlessRecovered(func() {
-			if q.noteFailure(&failure{err: fault.Explain(ErrState, "%v", event.Type)}) {
+		cause := &failure{err: fault.Explain(ErrState, "%v", event.Type)}
+		note := func() {
+			if q.noteFailure(cause) {
 				go q.flushReceives() // for those posted since the kernel flushed
 			}
-		})
+		}
+		if recovered := q.unlessRecovered(note); recovered {
+			time.AfterFunc(eventLead, func() { q.unlessRecovered(note) })
+		}
 	case EventQPLastReceive:
 		q.unlessRecovered(func() { q.mayHoldShared.Store(false) })
 	}
@@ -139,17 +147,19 @@ func (q *QP) react(event *Event) {
 
 // unlessRecovered runs the reaction to an event of a failure, unless the program has undone that failure with a reset
 // before the event was read.
-func (q *QP) unlessRecovered(react func()) {
+func (q *QP) unlessRecovered(react func()) (recovered bool) {
 	// It fails only if the queue pair is closed or its device is lost, and then no reaction matters.
 	_ = q.transition("react", func() error {
 		if q.wasReset {
-			if state, err := q.deviceState(); err == nil && state != StateError && state != StateSendError {
-				return nil
-			}
+			state, err := q.deviceState()
+			recovered = err == nil && state != StateError && state != StateSendError
 		}
-		react()
+		if !recovered {
+			react()
+		}
 		return nil
 	})
+	return recovered
 }
 
 // flushReceives completes the receives that were posted in the error state, on a device that does not flush them by

@@ -3,6 +3,7 @@ package uverbs
 import (
 	"context"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/pureverbs/pureverbs/internal/test/expect"
@@ -50,29 +51,47 @@ func TestAnEventFlushesReceivesThatWerePostedAheadOfIt(t *testing.T) {
 }
 
 func TestEventsOfAnEarlierConnectionAreIgnored(t *testing.T) {
-	device, pd, cq := openWithCQ(t)
-	srq, err := pd.NewSRQ(SRQConfig{})
-	expect.OK(t, err)
-	qp, err := pd.NewQP(QPConfig{SendCQ: cq, SRQ: srq})
-	expect.OK(t, err)
-	device.caps.HoldsSharedReceives = true
-	device.events.disown(qp.handle) // holds the events back
-	expect.OK(t, qp.Fail())
-	expect.OK(t, qp.Reset())
-	expect.OK(t, qp.Connect(qp.Endpoint(), ConnectConfig{}))
+	synctest.Test(t, func(t *testing.T) {
+		device, pd, cq := openWithCQ(t)
+		srq, err := pd.NewSRQ(SRQConfig{})
+		expect.OK(t, err)
+		qp, err := pd.NewQP(QPConfig{SendCQ: cq, SRQ: srq})
+		expect.OK(t, err)
+		device.caps.HoldsSharedReceives = true
+		device.events.disown(qp.handle) // holds the events back
+		expect.OK(t, qp.Fail())
+		expect.OK(t, qp.Reset())
+		expect.OK(t, qp.Connect(qp.Endpoint(), ConnectConfig{}))
 
-	qp.react(&Event{Type: EventQPAccessError})
-	qp.react(&Event{Type: EventQPLastReceive})
-	expect.OK(t, qp.Err())
-	expect.OK(t, qp.Fail())
-	if drained, err := qp.drainStep(); drained || err != nil {
-		t.Fatalf("ahead of this connection's event, drained is %v and the error %v", drained, err)
-	}
+		qp.react(&Event{Type: EventQPAccessError})
+		qp.react(&Event{Type: EventQPLastReceive})
+		time.Sleep(time.Minute)
+		expect.OK(t, qp.Err())
+		expect.OK(t, qp.Fail())
+		if drained, err := qp.drainStep(); drained || err != nil {
+			t.Fatalf("ahead of this connection's event, drained is %v and the error %v", drained, err)
+		}
 
-	qp.react(&Event{Type: EventQPAccessError})
-	qp.react(&Event{Type: EventQPLastReceive})
-	expect.Error(t, qp.Err(), ErrState, EventQPAccessError.String())
-	if drained, err := qp.drainStep(); !drained || err != nil {
-		t.Fatalf("after this connection's event, drained is %v and the error %v", drained, err)
-	}
+		qp.react(&Event{Type: EventQPAccessError})
+		qp.react(&Event{Type: EventQPLastReceive})
+		expect.Error(t, qp.Err(), ErrState, EventQPAccessError.String())
+		if drained, err := qp.drainStep(); !drained || err != nil {
+			t.Fatalf("after this connection's event, drained is %v and the error %v", drained, err)
+		}
+	})
+}
+
+func TestAnEventCountsThatComesAheadOfTheErrorState(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		_, pd, cq := openWithCQ(t)
+		qp, err := pd.NewQP(QPConfig{SendCQ: cq})
+		expect.OK(t, err)
+		expect.OK(t, qp.Reset())
+		expect.OK(t, qp.Connect(qp.Endpoint(), ConnectConfig{}))
+
+		qp.react(&Event{Type: EventQPAccessError})
+		expect.OK(t, qp.modify(StateError, modification{}))
+		time.Sleep(time.Second)
+		expect.Error(t, qp.Err(), ErrState, EventQPAccessError.String())
+	})
 }
