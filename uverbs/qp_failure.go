@@ -132,34 +132,56 @@ func (q *QP) react(event *Event) {
 	switch event.Type {
 	case EventQPFatal, EventQPInvalidRequest, EventQPAccessError:
 		cause := &failure{err: fault.Explain(ErrState, "%v", event.Type)}
-		note := func() {
-			if q.noteFailure(cause) {
-				go q.flushReceives() // for those posted since the kernel flushed
-			}
-		}
-		if recovered := q.unlessRecovered(note); recovered {
-			time.AfterFunc(eventLead, func() { q.unlessRecovered(note) })
-		}
+		q.reactLocked(func() { q.failureReported(cause) })
 	case EventQPLastReceive:
-		q.unlessRecovered(func() { q.mayHoldShared.Store(false) })
+		if !q.mayHoldShared.Load() { // so the reader of all events need not wait for a Connect, which holds mu
+			return
+		}
+		q.reactLocked(func() {
+			if !q.looksRecovered() {
+				q.mayHoldShared.Store(false)
+			}
+		})
 	}
 }
 
-// unlessRecovered runs the reaction to an event of a failure, unless the program has undone that failure with a reset
-// before the event was read.
-func (q *QP) unlessRecovered(react func()) (recovered bool) {
-	// It fails only if the queue pair is closed or its device is lost, and then no reaction matters.
-	_ = q.transition("react", func() error {
-		if q.wasReset {
-			state, err := q.deviceState()
-			recovered = err == nil && state != StateError && state != StateSendError
+// reactLocked runs the reaction to an event with mu held. If the queue pair is closed or its device is lost, no reaction matters.
+func (q *QP) reactLocked(reaction func()) {
+	_ = q.transition("react", func() error { reaction(); return nil })
+}
+
+// looksRecovered reports whether the queue pair has been reset and is not in an error state. An event of a failure
+// then most likely concerns an earlier connection.
+func (q *QP) looksRecovered() bool {
+	if q.resets == 0 {
+		return false
+	}
+	state, err := q.deviceState()
+	return err == nil && state != StateError && state != StateSendError
+}
+
+// failureReported records the cause that an event gives, unless the event concerns an earlier connection.
+func (q *QP) failureReported(cause *failure) {
+	record := func() {
+		if q.noteFailure(cause) {
+			go q.flushReceives() // for those posted since the kernel flushed
 		}
-		if !recovered {
-			react()
-		}
-		return nil
+	}
+	if !q.looksRecovered() {
+		record()
+		return
+	}
+	if q.state < StateReadyToReceive { // there is no new connection that the event could be ahead of
+		return
+	}
+	resets := q.resets
+	time.AfterFunc(eventLead, func() {
+		q.reactLocked(func() {
+			if q.resets == resets && q.failure.Load() != failedOnRequest && !q.looksRecovered() {
+				record()
+			}
+		})
 	})
-	return recovered
 }
 
 // flushReceives completes the receives that were posted in the error state, on a device that does not flush them by

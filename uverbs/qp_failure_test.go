@@ -65,9 +65,10 @@ func TestEventsOfAnEarlierConnectionAreIgnored(t *testing.T) {
 
 		qp.react(&Event{Type: EventQPAccessError})
 		qp.react(&Event{Type: EventQPLastReceive})
-		time.Sleep(time.Minute)
 		expect.OK(t, qp.Err())
 		expect.OK(t, qp.Fail())
+		time.Sleep(time.Minute)
+		expect.Error(t, qp.Err(), ErrState, "Fail or Drain")
 		if drained, err := qp.drainStep(); drained || err != nil {
 			t.Fatalf("ahead of this connection's event, drained is %v and the error %v", drained, err)
 		}
@@ -94,4 +95,27 @@ func TestAnEventCountsThatComesAheadOfTheErrorState(t *testing.T) {
 		time.Sleep(time.Second)
 		expect.Error(t, qp.Err(), ErrState, EventQPAccessError.String())
 	})
+}
+
+func TestAnOldEventIsNotBlamedOnALaterConnection(t *testing.T) {
+	for _, connected := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			_, pd, cq := openWithCQ(t)
+			qp, err := pd.NewQP(QPConfig{SendCQ: cq})
+			expect.OK(t, err)
+			expect.OK(t, qp.Reset())
+			if connected {
+				expect.OK(t, qp.Connect(qp.Endpoint(), ConnectConfig{}))
+			}
+
+			qp.react(&Event{Type: EventQPAccessError})
+			if connected {
+				expect.OK(t, qp.Reset())
+			}
+			expect.OK(t, qp.Connect(qp.Endpoint(), ConnectConfig{}))
+			expect.OK(t, qp.modify(StateError, modification{})) // a failure whose own cause is still on its way
+			time.Sleep(time.Minute)
+			expect.OK(t, qp.Err())
+		})
+	}
 }

@@ -302,14 +302,15 @@ func (q *QP) Fail() error {
 	})
 }
 
-// Reset returns the queue pair to [StateReset], from which it can be connected again, with a new Endpoint. It drops
-// pending requests and completions as [QP.Close] does.
+// Reset returns the queue pair to [StateReset], and drops its pending requests and completions as [QP.Close] does. To
+// use a connection again, both sides call [QP.Fail] and Reset, exchange their new Endpoints, and call Connect.
 //
-// The queue pair then takes no receives until a call of Init, Connect or Activate. The last two use the InitAttr
+// A reset queue pair takes no receives until a call of Init, Connect or Activate. The last two use the InitAttr
 // that the queue pair had before.
 //
-// Soft-RoCE before Linux 6.4 can corrupt the kernel's memory if a packet arrives during the reset. On such a kernel,
-// call [QP.Fail] first unless the connection is idle. The CQs then need room for all pending requests and receives.
+// Soft-RoCE before Linux 6.4 can corrupt the kernel's memory if a packet arrives during the reset. Fail prevents that,
+// and it is needless only if neither side has a request pending. It completes all pending requests and receives, so
+// a CQ without room for them fails with [ErrOverrun].
 func (q *QP) Reset() error {
 	return q.transition("reset", func() error {
 		if q.service.Target {
@@ -343,7 +344,8 @@ func (q *QP) reset(settle func()) error {
 	q.send.lock.Unlock()
 	q.failure.Store(nil)
 	q.mayHoldShared.Store(false)
-	q.psn, q.settled, q.wasReset = randomPSN(), false, true
+	q.psn, q.settled = randomPSN(), false
+	q.resets++
 	q.refreshAddress()
 	return nil
 }
