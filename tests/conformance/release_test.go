@@ -16,8 +16,8 @@ import (
 type otherLinux struct {
 	kernel.System
 	release kernel.Release
-	// query, if set, has the last word on the answer to a query of the device.
-	query func(answer []byte) error
+	// after, if set, sees each call that has succeeded, and has the last word on it.
+	after func(m *kernel.Method) error
 }
 
 func (s otherLinux) Devices() ([]kernel.Device, error) {
@@ -30,34 +30,46 @@ func (s otherLinux) Devices() ([]kernel.Device, error) {
 
 func (s otherLinux) Open(dev kernel.Device) (kernel.File, error) {
 	file, err := s.System.Open(dev)
-	return requeriedFile{file, s.query}, err
+	return watchedFile{file, s.after}, err
 }
 
-type requeriedFile struct {
+type watchedFile struct {
 	kernel.File
-	query func(answer []byte) error
+	after func(m *kernel.Method) error
 }
 
-func (f requeriedFile) Call(m *kernel.Method) error {
-	err := f.File.Call(m)
-	queryDevice := kernel.Const(abi.AttrWriteCmd, abi.CmdFlagExtended|abi.ExCmdQueryDevice)
-	if err == nil && f.query != nil && m.Object == abi.ObjectDevice && m.ID == abi.MethodInvokeWrite && string(m.Attrs[0].Data) == string(queryDevice.Data) {
-		return f.query(m.Attr(abi.AttrCoreOut).Data)
+func (f watchedFile) Call(m *kernel.Method) error {
+	if err := f.File.Call(m); err != nil || f.after == nil {
+		return err
 	}
-	return err
+	return f.after(m)
+}
+
+// onCommand returns a function for otherLinux.after, which hands one attribute of a command to handle.
+func onCommand(command uint64, attr uint16, handle func(data []byte) error) func(m *kernel.Method) error {
+	return func(m *kernel.Method) error {
+		if m.Object != abi.ObjectDevice || m.ID != abi.MethodInvokeWrite || string(m.Attrs[0].Data) != string(kernel.Const(abi.AttrWriteCmd, command).Data) {
+			return nil
+		}
+		return handle(m.Attr(attr).Data)
+	}
+}
+
+func onQuery(answer func([]byte) error) func(m *kernel.Method) error {
+	return onCommand(abi.CmdFlagExtended|abi.ExCmdQueryDevice, abi.AttrCoreOut, answer)
 }
 
 func TestOldRxeIsRefused(t *testing.T) {
 	machine := testbed.InProcess(t, 1)[0].System
-	withoutFlush := func(answer []byte) error {
+	withoutFlush := onQuery(func(answer []byte) error {
 		var resp abi.ExQueryDeviceResp
 		copy(kernel.Bytes(&resp), answer)
 		resp.DeviceCapFlagsEx = uint64(resp.Base.DeviceCapFlags)
 		copy(answer, kernel.Bytes(&resp))
 		return nil
-	}
+	})
 	for _, old := range []otherLinux{
-		{machine, kernel.Release{Major: 5, Minor: 10}, func([]byte) error { return syscall.EOPNOTSUPP }},
+		{machine, kernel.Release{Major: 5, Minor: 10}, onQuery(func([]byte) error { return syscall.EOPNOTSUPP })},
 		{machine, kernel.Release{Major: 5, Minor: 15}, withoutFlush},
 		{machine, kernel.Release{Major: 6}, withoutFlush},
 	} {
@@ -70,5 +82,25 @@ func TestOldRxeIsRefused(t *testing.T) {
 	} {
 		e := newEnd(t, testbed.Open(t, recent, ""), uverbs.QPConfig{}).loopback()
 		exchange(e, e, 100)
+	}
+}
+
+func TestCloseResetsTwiceOrNotAtAllOnRxe(t *testing.T) {
+	machine := testbed.InProcess(t, 1)[0].System
+	for release, want := range map[kernel.Release]int{{Major: 6, Minor: 3}: 0, {Major: 6, Minor: 4}: 2} {
+		resets := 0
+		count := onCommand(abi.CmdModifyQP, abi.AttrCoreIn, func(request []byte) error {
+			var modify abi.ModifyQP
+			copy(kernel.Bytes(&modify), request)
+			if modify.QPState == abi.QPStateReset {
+				resets++
+			}
+			return nil
+		})
+		e := newEnd(t, testbed.Open(t, otherLinux{machine, release, count}, ""), uverbs.QPConfig{}).loopback()
+		expect.OK(t, e.qp.Close())
+		if resets != want {
+			t.Errorf("on Linux %v, Close reset the queue pair %d times, want %d", release, resets, want)
+		}
 	}
 }
