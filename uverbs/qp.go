@@ -38,8 +38,10 @@ type QP struct {
 	init  InitAttr
 	port  PortAttr
 	psn   uint32
-	// resets counts the queue pair's resets. After the first, an event may concern an earlier connection.
-	resets uint32
+	// wasReset is set once the queue pair has been reset. From then on, an event may concern an earlier connection.
+	wasReset bool
+	// doubted is the cause from an event that found the queue pair healthy. It counts only if the error state follows.
+	doubted *failure
 	// source is the local address. Once settled is true, a peer may know that address, so it must not change.
 	source    GID
 	settled   bool
@@ -186,6 +188,7 @@ func (q *QP) Config() QPConfig { return q.config }
 
 // Close destroys the queue pair, and returns the buffers of all its requests to the program. Its completions that
 // have not been polled are dropped, except those for the buffers of an SRQ. Close is safe while the peer is sending.
+// On Soft-RoCE before Linux 6.4, it can block for one AckTimeout if requests are pending.
 //
 // A ConnectX takes a buffer from the SRQ at a message's first packet. If the queue pair is closed or reset before
 // the last packet, that buffer never completes, and the SRQ stays one short. To get the buffer back, call

@@ -153,7 +153,7 @@ func (q *QP) reactLocked(reaction func()) {
 // looksRecovered reports whether the queue pair has been reset and is not in an error state. An event of a failure
 // then most likely concerns an earlier connection.
 func (q *QP) looksRecovered() bool {
-	if q.resets == 0 {
+	if !q.wasReset {
 		return false
 	}
 	state, err := q.deviceState()
@@ -162,26 +162,33 @@ func (q *QP) looksRecovered() bool {
 
 // failureReported records the cause that an event gives, unless the event concerns an earlier connection.
 func (q *QP) failureReported(cause *failure) {
-	record := func() {
-		if q.noteFailure(cause) {
-			go q.flushReceives() // for those posted since the kernel flushed
-		}
-	}
-	if !q.looksRecovered() {
-		record()
-		return
-	}
-	if q.state < StateReadyToReceive { // there is no new connection that the event could be ahead of
-		return
-	}
-	resets := q.resets
-	time.AfterFunc(eventLead, func() {
-		q.reactLocked(func() {
-			if q.resets == resets && q.failure.Load() != failedOnRequest && !q.looksRecovered() {
-				record()
-			}
+	switch {
+	case !q.looksRecovered():
+		q.recordEvent(cause)
+	case q.state >= StateReadyToReceive: // the event may be ahead of this connection's error state
+		q.doubted = cause
+		time.AfterFunc(eventLead, func() {
+			q.reactLocked(func() {
+				if q.doubted == cause {
+					q.settleDoubt()
+				}
+			})
 		})
-	})
+	}
+}
+
+// settleDoubt records the doubted cause if the device has failed the queue pair by now, and otherwise forgets it.
+func (q *QP) settleDoubt() {
+	if q.doubted != nil && !q.looksRecovered() {
+		q.recordEvent(q.doubted)
+	}
+	q.doubted = nil
+}
+
+func (q *QP) recordEvent(cause *failure) {
+	if q.noteFailure(cause) {
+		go q.flushReceives() // for those posted since the kernel flushed
+	}
 }
 
 // flushReceives completes the receives that were posted in the error state, on a device that does not flush them by

@@ -65,7 +65,9 @@ func TestEventsOfAnEarlierConnectionAreIgnored(t *testing.T) {
 
 		qp.react(&Event{Type: EventQPAccessError})
 		qp.react(&Event{Type: EventQPLastReceive})
+		time.Sleep(time.Minute)
 		expect.OK(t, qp.Err())
+		qp.react(&Event{Type: EventQPAccessError})
 		expect.OK(t, qp.Fail())
 		time.Sleep(time.Minute)
 		expect.Error(t, qp.Err(), ErrState, "Fail or Drain")
@@ -83,18 +85,25 @@ func TestEventsOfAnEarlierConnectionAreIgnored(t *testing.T) {
 }
 
 func TestAnEventCountsThatComesAheadOfTheErrorState(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		_, pd, cq := openWithCQ(t)
-		qp, err := pd.NewQP(QPConfig{SendCQ: cq})
-		expect.OK(t, err)
-		expect.OK(t, qp.Reset())
-		expect.OK(t, qp.Connect(qp.Endpoint(), ConnectConfig{}))
+	for _, drain := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			_, pd, cq := openWithCQ(t)
+			qp, err := pd.NewQP(QPConfig{SendCQ: cq})
+			expect.OK(t, err)
+			expect.OK(t, qp.Reset())
+			expect.OK(t, qp.Init(InitAttr{}))
+			expect.OK(t, qp.ReadyToReceive(ReceiveAttr{Remote: qp.Endpoint()}))
 
-		qp.react(&Event{Type: EventQPAccessError})
-		expect.OK(t, qp.modify(StateError, modification{}))
-		time.Sleep(time.Second)
-		expect.Error(t, qp.Err(), ErrState, EventQPAccessError.String())
-	})
+			qp.react(&Event{Type: EventQPAccessError})
+			expect.OK(t, qp.modify(StateError, modification{}))
+			if drain {
+				expect.OK(t, qp.Drain(t.Context()))
+			} else {
+				time.Sleep(time.Second)
+			}
+			expect.Error(t, qp.Err(), ErrState, EventQPAccessError.String())
+		})
+	}
 }
 
 func TestAnOldEventIsNotBlamedOnALaterConnection(t *testing.T) {

@@ -297,20 +297,21 @@ func (q *QP) Fail() error {
 		if q.state == StateReset {
 			return nil // it has no requests, and the device knows no such transition
 		}
+		q.settleDoubt()
 		q.noteFailure(failedOnRequest)
 		return q.moveTo(StateError, modification{})
 	})
 }
 
 // Reset returns the queue pair to [StateReset], and drops its pending requests and completions as [QP.Close] does. To
-// use a connection again, both sides call [QP.Fail] and Reset, exchange their new Endpoints, and call Connect.
+// use a connection again, both sides call [QP.Fail] and Reset, exchange their new Endpoints, and call Connect. Fail
+// completes every pending request and receive, so a CQ without room for them fails with [ErrOverrun].
 //
 // A reset queue pair takes no receives until a call of Init, Connect or Activate. The last two use the InitAttr
 // that the queue pair had before.
 //
-// Soft-RoCE before Linux 6.4 can corrupt the kernel's memory if a packet arrives during the reset. Fail prevents that,
-// and it is needless only if neither side has a request pending. It completes all pending requests and receives, so
-// a CQ without room for them fails with [ErrOverrun].
+// Soft-RoCE before Linux 6.4 can corrupt the kernel's memory if a packet arrives during the reset. Calling Fail first
+// prevents that, so leave it out only if neither side has a request pending.
 func (q *QP) Reset() error {
 	return q.transition("reset", func() error {
 		if q.service.Target {
@@ -345,7 +346,7 @@ func (q *QP) reset(settle func()) error {
 	q.failure.Store(nil)
 	q.mayHoldShared.Store(false)
 	q.psn, q.settled = randomPSN(), false
-	q.resets++
+	q.wasReset, q.doubted = true, nil
 	q.refreshAddress()
 	return nil
 }
