@@ -17,7 +17,7 @@
 // flushed. After a single reset they send stale requests. Linux 6.1 to 7.3 fail to flush a receive that is posted after a failure.
 //
 // By its source, Linux 6.12 can keep a packet that arrives just as a reset begins, and the queue pair's destruction then waits 50 s for
-// it. The library resets twice, so the packet would have to take as long as the whole first reset to be queued.
+// it. The library resets twice, and the second reset frees that packet. The wait remains only if the packet is not queued until then.
 //
 // Before Linux 6.4, a reset frees the packet that another CPU is handling. There the library closes a queue pair without a reset, as
 // libibverbs does. QP.Reset first waits some milliseconds for the packets that have arrived, but only QP.Fail keeps new ones away.
