@@ -93,7 +93,7 @@ func (q *CQ) consume(index uint32) {
 	memorder.StoreRelease((*uint32)(&q.record[recordConsumer]), bits.ReverseBytes32(index&numberMask))
 }
 
-// Arm asks for one event. It comes at once if there are completions that we have not read.
+// Arm asks for one event. It comes at once if a completion that we have not read has arrived since the last event.
 func (q *CQ) Arm(solicitedOnly bool) error {
 	const sequenceShift, sequenceMask, solicitedBit = 28, 3, 1 << 24
 	if q.direct {

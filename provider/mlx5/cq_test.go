@@ -103,7 +103,7 @@ func TestArmCountsEventsNotArms(t *testing.T) {
 	}
 }
 
-// An index behind ours would bring an event at once and for ever, and one ahead would lose it.
+// An index behind ours would bring an event for an entry that we have read, and one ahead would lose it.
 func TestArmNamesTheFirstUnreadEntry(t *testing.T) {
 	r := newRig(t)
 	q := r.newQP(r.newCQ(provider.CQSpec{Size: 7}), qpSpec(8))

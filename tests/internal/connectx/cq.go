@@ -51,6 +51,7 @@ type cq struct {
 
 	produced      uint32
 	lastSolicited uint32 // what produced was after the last solicited entry
+	lastNotified  uint32 // what produced was at the last event
 	// Software steps over the marks of resizing without updating its record.
 	marks, recordAtMark uint32
 
@@ -161,7 +162,7 @@ func (d *device) writeCQE(q *cq, e *cqe, payload []byte) {
 }
 
 func (d *device) fire(q *cq) {
-	q.armed = false
+	q.armed, q.lastNotified = false, q.produced
 	q.events++
 	d.postEvent(d.eqs[q.eq], eventCompletion, about(q.number))
 }
@@ -194,7 +195,9 @@ func (d *device) armCQ(page uint64, arm uint32, number uint64) {
 	default:
 		q.onlySolicited = arm&armSolicited != 0 && (!q.armed || q.onlySolicited)
 		q.armed = true
-		if unseen > 0 && (!q.onlySolicited || q.produced-q.lastSolicited < unseen) {
+		// The ConnectX manual promises an event only for unread entries that came after the last event.
+		news := min(unseen, q.produced-q.lastNotified)
+		if news > 0 && (!q.onlySolicited || q.produced-q.lastSolicited < news) {
 			d.fire(q)
 		}
 	}

@@ -19,6 +19,10 @@ func TestArming(t *testing.T) {
 		v.expectEvents()
 		a.cq.arm(1<<armSequenceShift | 1) // the second entry is news
 		v.expectEvents(eventCompletion)
+		a.cq.arm(2<<armSequenceShift | 1) // it is still unread, but no longer news
+		v.expectEvents()
+		a.post(opNop)
+		v.expectEvents(eventCompletion)
 
 		b.cq.arm(armSolicited)
 		b.postReceive(ramBase, 8)
