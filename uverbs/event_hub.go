@@ -138,8 +138,13 @@ func (d *Device) lose(reason error) {
 	d.events.mu.Lock()
 	subjects := slices.Collect(maps.Values(d.events.subjects))
 	d.events.mu.Unlock()
-	for _, s := range subjects {
-		s.kill(reason)
+	// The CQs come last, so that a goroutine that they wake finds its posts refused.
+	for _, cqs := range [...]bool{false, true} {
+		for _, s := range subjects {
+			if _, isCQ := s.(*CQ); isCQ == cqs {
+				s.kill(reason)
+			}
+		}
 	}
 	d.events.publish(Event{Type: EventDeviceLost})
 	d.events.endListeners()
