@@ -108,6 +108,7 @@ func (d *device) modifyCQ(c *command) status {
 	q.cqRing = ring
 	q.marks++
 	q.lastSolicited++
+	q.lastNotified++
 	return statusOK
 }
 

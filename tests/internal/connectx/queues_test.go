@@ -59,10 +59,14 @@ func TestResizeMarksTheOldRingAndContinuesInTheNew(t *testing.T) {
 		}
 		a.post(opNop)
 		a.post(opNop)
+		a.cq.arm(0)
+		v.expectEvents(eventCompletion)
 		if _, got := resize(1); got != statusCQTooSmall {
 			v.Errorf("shrinking below the entries held: status %#x", got)
 		}
 		ring, _ := resize(2)
+		a.cq.arm(1<<armSequenceShift | 1) // the entries have moved one place on, and the mark is no news
+		v.expectEvents()
 		a.cq.expect(cqeRequester, success)
 		a.cq.expect(cqeRequester, success)
 		a.cq.expect(cqeResize, success)
