@@ -188,7 +188,7 @@ func (q *QP) Config() QPConfig { return q.config }
 
 // Close destroys the queue pair, and returns the buffers of all its requests to the program. Its completions that
 // have not been polled are dropped, except those for the buffers of an SRQ. Close is safe while the peer is sending.
-// On Soft-RoCE before Linux 6.4, it can block for one AckTimeout if requests are pending.
+// On Soft-RoCE before Linux 6.4, pending requests can make it block for one AckTimeout, at most 50 s; Drain avoids that.
 //
 // A ConnectX takes a buffer from the SRQ at a message's first packet. If the queue pair is closed or reset before
 // the last packet, that buffer never completes, and the SRQ stays one short. To get the buffer back, call

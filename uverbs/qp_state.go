@@ -305,13 +305,14 @@ func (q *QP) Fail() error {
 
 // Reset returns the queue pair to [StateReset], and drops its pending requests and completions as [QP.Close] does. To
 // use a connection again, both sides call [QP.Fail] and Reset, exchange their new Endpoints, and call Connect. Fail
-// completes every pending request and receive, so a CQ without room for them fails with [ErrOverrun].
+// flushes the queue pair's requests and receives into its CQs, which fail with [ErrOverrun] if they lack room. To see
+// those completions, call [QP.Drain] in place of Fail, and poll before the reset.
 //
 // A reset queue pair takes no receives until a call of Init, Connect or Activate. The last two use the InitAttr
 // that the queue pair had before.
 //
 // Soft-RoCE before Linux 6.4 can corrupt the kernel's memory if a packet arrives during the reset. Calling Fail first
-// prevents that, so leave it out only if neither side has a request pending.
+// prevents that, so leave it out only if neither side has a request pending. On such a kernel, Reset takes at least 10 ms.
 func (q *QP) Reset() error {
 	return q.transition("reset", func() error {
 		if q.service.Target {
