@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"runtime"
@@ -342,6 +343,28 @@ func TestHandoverIsNoRace(t *testing.T) {
 		clear(a.buf[id*8:][:8])
 	}
 	expect.OK(t, poster())
+}
+
+// The peer's message is repeated until the connection is there, so only the device orders the two accesses to greeting.
+func TestSettingUpAheadOfConnectIsNoRace(t *testing.T) {
+	a, b := newEnds(t, uverbs.QPConfig{})
+	b.postRecv(1, b.local(0, 8))
+	a.connectTo(b, uverbs.ConnectConfig{AckTimeout: time.Second})
+	a.post(work.Send{Op: work.OpSend, Local: a.local(0, 8)})
+	var greeting string
+	received := inBackground(func() error {
+		for done := make([]work.Completion, 1); b.ctx.Err() == nil; runtime.Gosched() {
+			if n, err := b.cq.Poll(done); n > 0 || err != nil {
+				equal(t, "the greeting", greeting, "hello")
+				return cmp.Or(err, done[0].Err())
+			}
+		}
+		return b.ctx.Err()
+	})
+
+	greeting = "hello"
+	b.connectTo(a, uverbs.ConnectConfig{})
+	expect.OK(t, received())
 }
 
 func TestWatchingAWordIsNoRace(t *testing.T) {
