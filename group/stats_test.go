@@ -1,8 +1,11 @@
 package group_test
 
 import (
+	"context"
 	"errors"
 	"maps"
+	"runtime"
+	"sync"
 	"testing"
 
 	"github.com/pureverbs/pureverbs/group"
@@ -117,5 +120,25 @@ func TestStatsCountAJoinThatFails(t *testing.T) {
 	after := group.TotalStats()
 	if after.Errors["invalid"] <= before.Errors["invalid"] || after.FailedHandshakes["invalid"] <= before.FailedHandshakes["invalid"] {
 		t.Errorf("the totals went from %+v to %+v", before, after)
+	}
+}
+
+// A scraper of metrics runs at any time. The race detector, or the runtime's check of maps, fails this test.
+func TestTotalStatsDoesNotRaceWithJoin(t *testing.T) {
+	const members = 8
+	before := group.TotalStats().Members
+	ctx, stop := context.WithCancel(t.Context())
+	var scraper sync.WaitGroup
+	scraper.Go(func() {
+		for ctx.Err() == nil {
+			group.TotalStats()
+			runtime.Gosched()
+		}
+	})
+	join(t, members)
+	stop()
+	scraper.Wait()
+	if got := group.TotalStats().Members - before; got != members*members {
+		t.Errorf("Members rose by %d, want %d", got, members*members)
 	}
 }

@@ -145,9 +145,11 @@ func newMesh(config Config, device *uverbs.Device, giveBack func() error) (*Mesh
 // rosterName goes into the digest by which members check that they join the same group.
 func (m *Mesh) open(members map[int]string, rosterName, listenAddr string) (peers []*peer, err error) {
 	var ranks []uint64
+	m.mu.Lock() // TotalStats can see the mesh already
 	for _, rank := range slices.Sorted(maps.Keys(members)) {
 		peers, ranks = append(peers, m.newPeer(rank, members[rank])), append(ranks, uint64(rank))
 	}
+	m.mu.Unlock()
 	m.self, m.roster = m.peers[m.rank], digest(rosterName, ranks...)
 	m.self.incarnation = rand.Uint64() | 1
 	m.workers.Go(m.serveWatchers)

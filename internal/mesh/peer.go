@@ -65,6 +65,7 @@ type peer struct {
 	left                     bool // whether the member has said that it leaves; also set after Close
 }
 
+// newPeer adds a member that is not yet admitted. mu is held.
 func (m *Mesh) newPeer(rank int, addr string) *peer {
 	p := &peer{mesh: m, rank: rank, addr: addr, lanes: make([]*session.Conn, m.lanes)}
 	m.peers[rank] = p
