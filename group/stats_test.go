@@ -123,7 +123,7 @@ func TestStatsCountAJoinThatFails(t *testing.T) {
 	}
 }
 
-// A scraper of metrics runs at any time. The race detector, or the runtime's check of maps, fails this test.
+// A scraper of metrics can run at any time. If it races with Join, the race detector or the runtime's check of maps fails this test.
 func TestTotalStatsDoesNotRaceWithJoin(t *testing.T) {
 	const members = 8
 	before := group.TotalStats().Members

@@ -34,8 +34,8 @@ var (
 	ErrState = fault.ErrState
 	// ErrOverrun means that a completion queue overflowed and lost completions.
 	ErrOverrun = fault.ErrOverrun
-	// ErrDeviceLost means that the device has failed or is being removed. The program must close it. Until
-	// EventDeviceLost has come, another of its queues may still accept a post, which never completes.
+	// ErrDeviceLost means that the device has failed or is being removed. The program must close it. One queue can
+	// report it before the others: until EventDeviceLost has come, they may still accept a post, which never completes.
 	ErrDeviceLost = fault.ErrDeviceLost
 )
 

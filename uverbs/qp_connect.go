@@ -8,7 +8,6 @@ import (
 
 	"github.com/pureverbs/pureverbs/abi"
 	"github.com/pureverbs/pureverbs/internal/fault"
-	"github.com/pureverbs/pureverbs/internal/memorder"
 	"github.com/pureverbs/pureverbs/internal/provider"
 	"github.com/pureverbs/pureverbs/internal/routing"
 )
@@ -224,7 +223,6 @@ func (q *QP) toReadyToReceive(attr ReceiveAttr) error {
 	}
 	m.Dest = route.qpDest()
 	q.mayHoldShared.Store(q.config.SRQ != nil && d.caps.HoldsSharedReceives)
-	memorder.Posting() // receives that were posted earlier can complete only from here on
 	if err := q.moveTo(StateReadyToReceive, m); err != nil {
 		q.mayHoldShared.Store(false)
 		return d.explainRoute(err, route)

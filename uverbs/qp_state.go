@@ -92,6 +92,9 @@ func (q *QP) modify(state State, m modification) error {
 
 // moveTo changes the state, and lets through the posts that the new one allows.
 func (q *QP) moveTo(state State, m modification) error {
+	if state == StateReadyToReceive {
+		memorder.Posting() // receives that were posted earlier can complete only from here on
+	}
 	if err := q.modify(state, m); err != nil {
 		return err
 	}
